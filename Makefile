@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/keyvouch_proto/v1/*.proto \
+	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy
+# Outside the lock, so that pip can take the build that suits the machine.
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint stubs check-stubs lock example bench
+
+demo: .venv/.runtime
+	$(BIN)/keyvouch demo
+
+test: .venv/.dev
+	$(BIN)/pytest -n auto --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: .venv/.dev
+	$(PROTOC) --python_out=proto --mypy_out=quiet:proto
+
+check-stubs: .venv/.dev
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
+	$(PROTOC) --python_out="$$fresh" --mypy_out=quiet:"$$fresh" && \
+	diff -r -x '*.proto' -x __init__.py -x __pycache__ "$$fresh/keyvouch_proto/v1" proto/keyvouch_proto/v1
+
+example: .venv/.dev
+	$(PIP) --constraint examples/constraints.txt transformers
+	$(BIN)/python examples/inference.py
+
+bench: .venv/.dev
+	$(BIN)/python -m bench
+
+# Needs uv. The runtime lock follows the development lock, so both pin the same versions.
+lock:
+	uv pip compile --quiet --universal --generate-hashes --no-header --python-version 3.11 \
+		pyproject.toml --group dev --output-file requirements-dev.lock
+	uv pip compile --quiet --universal --generate-hashes --no-header --python-version 3.11 --no-annotate \
+		pyproject.toml --constraint requirements-dev.lock --output-file requirements.lock
+
+.venv/.runtime: pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(PIP) --require-hashes --requirement requirements.lock
+	$(PIP) --no-deps --editable .
+	touch $@
+
+.venv/.dev: .venv/.runtime requirements-dev.lock
+	$(PIP) --require-hashes --requirement requirements-dev.lock
+	$(PIP) --no-compile $(TORCH)
+	touch $@

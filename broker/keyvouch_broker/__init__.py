@@ -1,0 +1,1 @@
+"""The Keyvouch broker: gRPC services over a key store and an audit log."""
