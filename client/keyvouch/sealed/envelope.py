@@ -1,0 +1,127 @@
+"""Who can open a sealed file: all of some broker keys, or any of some recipients."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from keyvouch.sealed.header import FileKey, Header, Kind, altered_header, preamble
+from keyvouch_attest import hpke, limits, names, wire
+from keyvouch_attest.errors import Denied, InputError, KeyvouchError, Reason
+from keyvouch_attest.framing import digest, frame
+from keyvouch_attest.identity import Identity, PublicIdentity
+from keyvouch_attest.keys import KEY_BYTES, Key, KeyId
+from keyvouch_proto.v1.sealed_pb2 import SealedEnvelope
+
+_SALT_BYTES = 32
+_FINGERPRINT = re.compile("[0-9a-f]{64}")
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """The header of a file or manifest, with its body parsed but not yet believed."""
+
+    header: Header
+    message: SealedEnvelope
+    keys: tuple[KeyId, ...]
+
+    @classmethod
+    def parse(cls, header: Header, name: str) -> Self:
+        try:
+            message = wire.parse(SealedEnvelope, header.body)
+            for key in message.keys:
+                names.owner_of(key.name)
+        except KeyvouchError:
+            raise altered_header(name) from None
+        keys = tuple(KeyId(key.broker, key.name, key.version) for key in message.keys)
+        if (
+            len(message.salt) != _SALT_BYTES
+            or bool(keys) == bool(message.recipients)
+            or len(keys) > limits.KEYS_PER_REQUEST
+            or len({(key.broker, key.name) for key in keys}) != len(keys)
+            or not all(_FINGERPRINT.fullmatch(each.fingerprint) for each in message.recipients)
+        ):
+            raise altered_header(name)
+        return cls(header, message, keys)
+
+    @property
+    def recipients(self) -> tuple[str, ...]:
+        return tuple(recipient.fingerprint for recipient in self.message.recipients)
+
+    def open_with_keys(self, held: dict[KeyId, Key], name: str) -> FileKey:
+        if lacking := [key for key in self.keys if key not in held]:
+            raise Denied(_lacks(key, held, name) for key in lacking)
+        return self._checked(_combine([held[key] for key in self.keys], self.message.salt), name)
+
+    def open_as(self, identity: Identity | None, name: str) -> FileKey:
+        mine = identity.public.fingerprint if identity else "no identity"
+        if identity is None or mine not in self.recipients:
+            message = f"{name} is sealed to other recipients"
+            raise Denied([Reason("sealed.recipient", message, mine, " or ".join(self.recipients))])
+        wrapped = self.message.recipients[self.recipients.index(mine)].wrapped_key
+        try:
+            secret = identity.recipient.unwrap(wrapped, context=_context(self.message.salt))
+        except KeyvouchError:
+            raise altered_header(name) from None
+        return self._checked(secret, name)
+
+    def _checked(self, secret: bytes, name: str) -> FileKey:
+        key = FileKey(secret)
+        if not key.made(self.header.raw):
+            raise altered_header(name)
+        return key
+
+
+def _newest(keys: Iterable[Key]) -> list[Key]:
+    by_version = sorted(keys, key=lambda key: key.id)
+    return list({(key.id.broker, key.id.name): key for key in by_version}.values())
+
+
+def new_envelope(
+    kind: Kind,
+    keys: Iterable[Key],
+    recipients: Iterable[PublicIdentity] = (),
+    *,
+    simulated: bool = False,
+    files: int = 0,
+    size: int = 0,
+) -> tuple[Envelope, FileKey]:
+    """Start a sealing, under the newest version of each key or to each recipient."""
+    keys, readers = _newest(keys), {each.fingerprint: each for each in recipients}
+    if bool(keys) == bool(readers):
+        raise InputError("seal under keys or to recipients: one of the two, and not both")
+    if len(keys) > limits.KEYS_PER_REQUEST:
+        raise InputError(f"a file can be sealed under at most {limits.KEYS_PER_REQUEST} keys")
+    salt = os.urandom(_SALT_BYTES)
+    secret = _combine(keys, salt) if keys else os.urandom(KEY_BYTES)
+    message = SealedEnvelope(salt=salt, simulated=simulated, files=files, size=size)
+    for key in keys:
+        message.keys.add(
+            broker=key.id.broker, name=key.id.name, version=key.id.version, test=key.test
+        )
+    for fingerprint, reader in readers.items():
+        wrapped = hpke.wrap(secret, to=reader.hpke_key, context=_context(salt))
+        message.recipients.add(fingerprint=fingerprint, wrapped_key=wrapped)
+    body, file_key = message.SerializeToString(), FileKey(secret)
+    header = Header(kind, body, file_key.header(preamble(kind, body)))
+    return Envelope(header, message, tuple(key.id for key in keys)), file_key
+
+
+def _combine(keys: list[Key], salt: bytes) -> bytes:
+    return digest("sealed file key", *(key.derive("sealed file share", salt) for key in keys))
+
+
+def _context(salt: bytes) -> bytes:
+    return frame("sealed file recipient", salt)
+
+
+def _lacks(key: KeyId, held: Iterable[KeyId], name: str) -> Reason:
+    namesakes = [other for other in held if other.name == key.name]
+    if not namesakes:
+        cause = "which is not among the keys at hand"
+    elif any(other.broker == key.broker for other in namesakes):
+        cause = "and that version is not at hand: it may be revoked, or newer than these keys"
+    else:
+        cause = f"as kept by another broker, {key.broker}"
+    return Reason("sealed.key", f"{name} needs key {key}, {cause}")

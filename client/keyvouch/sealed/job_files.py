@@ -1,0 +1,210 @@
+"""A job's view of sealed storage."""
+
+# ruff: noqa: A002 (`id` is the name that users see)
+
+import io
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NoReturn, TextIO, overload
+
+from keyvouch.sealed import tree
+from keyvouch.sealed.directory import Directory, check_id, file_envelope, parse_id
+from keyvouch.sealed.envelope import Envelope, new_envelope
+from keyvouch.sealed.header import FileKey, Kind
+from keyvouch.sealed.reader import open_reader
+from keyvouch.sealed.source import Plaintext, Source
+from keyvouch.sealed.staging import StagedFile
+from keyvouch.sealed.tree import Place, StrPath
+from keyvouch.sealed.writer import Writer
+from keyvouch_attest.errors import InputError, VerificationError
+from keyvouch_attest.files import PUBLIC
+from keyvouch_attest.keys import Key, KeyId
+
+
+class SealedFiles:
+    """Reads and writes sealed files under a job's keys, with no plaintext on disk."""
+
+    def __init__(self, keys: Sequence[Key], *, simulated: bool) -> None:
+        """`keys` holds every version of every key that the job has."""
+        self.__keys: dict[KeyId, Key] | None = {key.id: key for key in keys}
+        self.__simulated = simulated
+        self.__directories: dict[str, Directory] = {}
+        self.__open_files: weakref.WeakSet[io.BufferedReader | Writer] = weakref.WeakSet()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} holds keys, and cannot be pickled or copied")
+
+    def close(self) -> None:
+        """Drop the keys. Open readers are closed, and unfinished writes are abandoned."""
+        self.__keys = None
+        self.__directories.clear()
+        for file in list(self.__open_files):
+            if isinstance(file, Writer):
+                file.abandon("the job was closed first")
+            else:
+                file.close()
+
+    @overload
+    def open(
+        self,
+        path: StrPath,
+        mode: Literal["rb", "wb"] = "rb",
+        *,
+        keys: Iterable[str] | None = None,
+        id: str | None = None,
+    ) -> BinaryIO: ...
+
+    @overload
+    def open(
+        self,
+        path: StrPath,
+        mode: Literal["r", "rt", "w", "wt"],
+        *,
+        keys: Iterable[str] | None = None,
+        id: str | None = None,
+    ) -> TextIO: ...
+
+    def open(
+        self,
+        path: StrPath,
+        mode: str = "rb",
+        *,
+        keys: Iterable[str] | None = None,
+        id: str | None = None,
+    ) -> BinaryIO | TextIO:
+        """Open a sealed file as bytes ("rb", "wb") or as UTF-8 text ("r", "w").
+
+        A write goes under all the job's keys, and takes effect when the file is closed. A read
+        accepts only a file sealed under exactly all of them, or exactly those named in `keys`.
+        `id` pins the id of the file, or of the sealed directory that it is in.
+        """
+        file: io.BufferedReader | Writer
+        if mode in ("rb", "r", "rt"):
+            file = open_reader(self.__read(path, self.__expected(keys), parse_id(id)))
+        elif mode not in ("wb", "w", "wt"):
+            raise InputError(f"a sealed file opens with mode rb, wb, r or w, and not {mode!r}")
+        elif keys is not None or id is not None:
+            raise InputError("keys= and id= are for reading: a job writes under all its keys")
+        else:
+            file = self.__write(path)
+        self.__open_files.add(file)
+        return file if "b" in mode else io.TextIOWrapper(file, encoding="utf-8")
+
+    def load_safetensors(
+        self,
+        path: StrPath,
+        framework: Literal["np", "pt"] = "np",
+        *,
+        keys: Iterable[str] | None = None,
+        id: str | None = None,
+    ) -> dict[str, Any]:
+        """Load a safetensors file, a sharded model's index file, or a model's folder.
+
+        Returns NumPy arrays, or PyTorch tensors for "pt". `keys` and `id` are as for `open`.
+        """
+        from keyvouch import tensors
+
+        expected, pinned = self.__expected(keys), parse_id(id)
+        if Path(path).is_dir():
+            path = Path(path, tensors.model_file(self.__names_in(path, expected, pinned), path))
+        return tensors.load(
+            Path(path), framework, lambda file: open_reader(self.__read(file, expected, pinned))
+        )
+
+    def save_safetensors(
+        self, tensors: Mapping[str, Any], path: StrPath, metadata: Mapping[str, str] | None = None
+    ) -> None:
+        """Seal NumPy arrays and PyTorch tensors as one safetensors file, under all the keys."""
+        from keyvouch.tensors import save
+
+        with self.open(path, "wb") as file:
+            save(tensors, file, metadata)
+
+    def __held(self) -> dict[KeyId, Key]:
+        if self.__keys is None:
+            raise InputError("the job is closed and its keys are gone: use it inside its `with`")
+        return self.__keys
+
+    def __expected(self, names: Iterable[str] | None) -> set[tuple[str, str]]:
+        """The brokers and names of the keys that a file must be sealed under."""
+        held = {(key.broker, key.name) for key in self.__held()}
+        if names is None:
+            return held
+        wanted, known = {names} if isinstance(names, str) else set(names), {n for _, n in held}
+        if not wanted or not wanted <= known:
+            raise InputError(f"keys={sorted(wanted)} must name some of the job's {sorted(known)}")
+        return {(broker, name) for broker, name in held if name in wanted}
+
+    def __unlock(
+        self, envelope: Envelope, name: str, expected: set[tuple[str, str]], pinned: str | None
+    ) -> FileKey:
+        check_id(envelope, pinned, name)
+        if not envelope.keys:
+            raise VerificationError(
+                f"{name} is sealed to recipients, which anyone can do: "
+                "a job reads only what is sealed under its keys"
+            )
+        key = envelope.open_with_keys(self.__held(), name)
+        # Otherwise one party could pass off its own file, a pickle say, as the job's checkpoint.
+        if {(each.broker, each.name) for each in envelope.keys} != expected:
+            found = sorted(each.name for each in envelope.keys)
+            raise VerificationError(
+                f"{name} is sealed under {', '.join(found)}, and not under exactly "
+                f"{', '.join(sorted(each for _, each in expected))}: "
+                f"if that is who should have made it, pass keys={found}"
+            )
+        return key
+
+    def __read(
+        self, file: StrPath, expected: set[tuple[str, str]], pinned: str | None
+    ) -> Plaintext:
+        path = tree.absolute(file)
+        if place := tree.locate(path, self.__directories):
+            return self.__directory(place, expected, pinned).open(place.member)
+        source = Source(path, os.fspath(file))
+        try:
+            envelope = file_envelope(source)
+            key = self.__unlock(envelope, source.name, expected, pinned)
+            return Plaintext(source, envelope.header.raw, key)
+        except BaseException:
+            source.close()
+            raise
+
+    def __directory(
+        self, place: Place, expected: set[tuple[str, str]], pinned: str | None
+    ) -> Directory:
+        known = self.__directories.get(place.root)
+        if known and known.is_current():
+            self.__unlock(known.envelope, place.root, expected, pinned)
+            return known
+        directory = Directory(place, lambda *what: self.__unlock(*what, expected, pinned))
+        # Swapping whole versions between two reads would mix old files with new ones.
+        if known and pinned is None and directory.envelope.header != known.envelope.header:
+            raise VerificationError(
+                f"{place.root} was replaced by another sealing after this job first read it: "
+                "to move on to a new one, pin it with id="
+            )
+        # A job that lists the folder itself would never ask for a file that was deleted.
+        directory.check_tree(allow_added=True)
+        self.__directories[place.root] = directory
+        return directory
+
+    def __names_in(
+        self, folder: StrPath, expected: set[tuple[str, str]], pinned: str | None
+    ) -> list[str]:
+        place = tree.locate(tree.absolute(folder), self.__directories)
+        if place is None:
+            return [path.name for path in Path(folder).iterdir()]
+        members = self.__directory(place, expected, pinned).manifest.sizes
+        parts = (member.rpartition("/") for member in members)
+        return [name for parent, _, name in parts if parent == place.member]
+
+    def __write(self, file: StrPath) -> Writer:
+        path, name = tree.absolute(file), os.fspath(file)
+        keys = self.__held().values()
+        tree.check_writable(path, name, self.__directories)
+        tree.check_replaceable_by_file(path, name)
+        envelope, key = new_envelope(Kind.FILE, keys, simulated=self.__simulated)
+        return Writer(StagedFile(Path(path), PUBLIC), envelope.header.raw, key)

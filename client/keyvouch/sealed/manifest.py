@@ -1,0 +1,99 @@
+"""The list of what a sealed directory holds."""
+
+import os
+import stat
+from dataclasses import dataclass, field
+from typing import Self
+
+from keyvouch.sealed.tree import MANIFEST_NAME, walk
+from keyvouch_attest import limits, wire
+from keyvouch_attest.errors import InputError, VerificationError
+from keyvouch_proto.v1.sealed_pb2 import SealedManifest
+
+MOST_BYTES = 512 * limits.MIB
+_MOST_DEPTH = 256
+_FORBIDDEN_NAMES = frozenset(("", ".", "..", MANIFEST_NAME))
+
+
+@dataclass
+class Manifest:
+    folders: list[str] = field(default_factory=list)  # each after its parent
+    sizes: dict[str, int] = field(default_factory=dict)  # of the files
+    executables: set[str] = field(default_factory=set)
+
+    @classmethod
+    def scan(cls, root: str, name: str) -> Self:
+        """List a plain folder that is about to be sealed."""
+        manifest = cls()
+        for path, entry in walk(root):
+            if problem := manifest._add(path, entry):
+                raise InputError(f"cannot seal {name}/{path}: {problem}")
+            if max(len(manifest.sizes), len(manifest.folders)) > limits.FILES_PER_DIRECTORY:
+                raise InputError(
+                    f"{name} is over the limit of {limits.FILES_PER_DIRECTORY:,} files or folders"
+                )
+        return manifest
+
+    def _add(self, path: str, entry: os.DirEntry[str]) -> str | None:
+        if entry.name == MANIFEST_NAME:
+            return "that name is kept for sealed directories (is this one sealed already?)"
+        if entry.is_dir(follow_symlinks=False):
+            self.folders.append(path)
+            too_deep = path.count("/") >= _MOST_DEPTH
+            return f"it is over {_MOST_DEPTH} folders deep" if too_deep else None
+        try:
+            status = entry.stat()
+        except OSError as error:
+            return "it is a broken symlink" if entry.is_symlink() else error.strerror
+        if stat.S_ISDIR(status.st_mode):
+            return "it is a symlink to a folder, and only symlinks to files are followed"
+        if not stat.S_ISREG(status.st_mode):
+            return "it is not a regular file"
+        self.sizes[path] = status.st_size
+        if status.st_mode & stat.S_IXUSR:
+            self.executables.add(path)
+        return None
+
+    def to_bytes(self) -> bytes:
+        message = SealedManifest(folders=map(os.fsencode, self.folders))
+        for path, size in self.sizes.items():
+            message.files.add(
+                path=os.fsencode(path), size=size, executable=path in self.executables
+            )
+        data = message.SerializeToString()
+        if len(data) > MOST_BYTES:
+            raise InputError(f"the paths to seal are over the limit of {MOST_BYTES:,} bytes in all")
+        return data
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str) -> Self:
+        """Anyone can seal to a recipient, so even an authentic manifest may have hostile paths."""
+        message = wire.parse(SealedManifest, data, VerificationError)
+        if max(len(message.files), len(message.folders)) > limits.FILES_PER_DIRECTORY:
+            raise VerificationError(f"{name} lists over {limits.FILES_PER_DIRECTORY:,} entries")
+        manifest, folders = cls(), {""}
+
+        def checked(raw: bytes) -> str:
+            path = os.fsdecode(raw)
+            parent, slash, base = path.rpartition("/")
+            if (
+                (slash and not parent)
+                or parent not in folders
+                or base in _FORBIDDEN_NAMES
+                or "\0" in base
+                or parent.count("/") >= _MOST_DEPTH
+                or path in folders
+                or path in manifest.sizes
+            ):
+                raise VerificationError(f"{name} lists an unsafe or repeated path, {path[:300]!r}")
+            return path
+
+        for raw in message.folders:
+            manifest.folders.append(checked(raw))
+            folders.add(manifest.folders[-1])
+        for file in message.files:
+            path = checked(file.path)
+            manifest.sizes[path] = file.size
+            if file.executable:
+                manifest.executables.add(path)
+        return manifest

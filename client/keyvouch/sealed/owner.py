@@ -1,0 +1,194 @@
+"""Sealing and unsealing whole files and directories."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from keyvouch.sealed import stream, transfer, tree
+from keyvouch.sealed.directory import (
+    Directory,
+    Unlock,
+    check_id,
+    file_envelope,
+    member_preamble,
+    parse_id,
+    sealed_kind,
+)
+from keyvouch.sealed.envelope import Envelope, new_envelope
+from keyvouch.sealed.header import FileKey, Kind
+from keyvouch.sealed.info import Info, inspect
+from keyvouch.sealed.manifest import Manifest
+from keyvouch.sealed.sink import Sink
+from keyvouch.sealed.source import Plaintext, Source
+from keyvouch.sealed.staging import StagedFile, StagedTree, refuse_existing
+from keyvouch.sealed.transfer import Meter, Progress
+from keyvouch.sealed.tree import MANIFEST_NAME, Place, StrPath
+from keyvouch_attest.errors import InputError
+from keyvouch_attest.files import PRIVATE, PUBLIC
+from keyvouch_attest.identity import Identity, PublicIdentity
+from keyvouch_attest.keys import Key
+
+_PRIVATE_EXECUTABLE = 0o700
+_PUBLIC_FOLDER = 0o777  # before the umask
+
+
+def seal(
+    src: StrPath,
+    dst: StrPath,
+    *,
+    keys: Iterable[Key] = (),
+    recipients: Iterable[PublicIdentity] = (),
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Info:
+    """Seal a file or folder under the newest version of each of `keys`, or to `recipients`.
+
+    `keys` is first iterated once the paths have passed their checks, so it may fetch lazily.
+    """
+    path, name = tree.absolute(src), os.fspath(src)
+    is_folder = Path(path).is_dir()
+    target = _destination(path, dst, is_folder=is_folder, overwrite=overwrite)
+    if not is_folder:
+        with Source(path, name) as source, StagedFile(target, PUBLIC) as output:
+            size = source.status.st_size
+            envelope, key = new_envelope(Kind.FILE, keys, recipients)
+            sink = Sink(output, envelope.header.raw, key)
+            transfer.encrypt(source, size, sink, Meter(progress, size))
+            output.commit(replace=overwrite)
+        return Info.of(envelope, size, authenticated=True)
+
+    _check_holds_only(target, _is_sealed_part(target), "is not part of a sealed directory")
+    manifest = Manifest.scan(path, name.rstrip("/"))
+    with StagedTree(target, _PUBLIC_FOLDER) as staged:
+        count, size = len(manifest.sizes), sum(manifest.sizes.values())
+        envelope, key = new_envelope(Kind.MANIFEST, keys, recipients, files=count, size=size)
+        _seal_tree(path, manifest, staged, envelope, key, Meter(progress, size))
+        staged.commit(replace=overwrite)
+    return Info.of(envelope, None, authenticated=True)
+
+
+def _seal_tree(
+    root: str,
+    manifest: Manifest,
+    staged: StagedTree,
+    envelope: Envelope,
+    key: FileKey,
+    meter: Meter,
+) -> None:
+    listing = memoryview(manifest.to_bytes())
+    with staged.create(MANIFEST_NAME, PUBLIC) as output:
+        sink, last = Sink(output, envelope.header.raw, key), stream.last_segment(len(listing))
+        sink.write_segments(range(last), lambda start, end: listing[start:end])
+        sink.finish(last, listing[stream.plain_start(last) :])
+    staged.add_folders(manifest.folders)
+    preamble = member_preamble(envelope)
+    for member, size in manifest.sizes.items():
+        with Source(f"{root}/{member}") as source, staged.create(member, PUBLIC) as output:
+            sink = Sink(output, key.header(preamble, os.fsencode(member)), key)
+            transfer.encrypt(source, size, sink, meter)
+
+
+def unseal(
+    src: StrPath,
+    dst: StrPath,
+    *,
+    keys: Iterable[Key] = (),
+    identity: Identity | None = None,
+    id: str | None = None,  # noqa: A002
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Info:
+    """Write the plaintext of a sealed file or directory, readable by this user alone.
+
+    `id` pins the id that `seal` gave. As in `seal`, `keys` may fetch lazily.
+    """
+    path, pinned = tree.absolute(src), parse_id(id)
+    is_folder = inspect(src).kind == "directory"
+    place = tree.locate(path)
+    target = _destination(
+        place.root if place and is_folder else path, dst, is_folder=is_folder, overwrite=overwrite
+    )
+
+    def unlock(envelope: Envelope, name: str) -> FileKey:
+        check_id(envelope, pinned, name)
+        if envelope.keys:
+            return envelope.open_with_keys({key.id: key for key in keys}, name)
+        return envelope.open_as(identity, name)
+
+    if place is None:
+        with Source(path, os.fspath(src)) as source:
+            envelope = file_envelope(source)
+            plaintext = Plaintext(source, envelope.header.raw, unlock(envelope, source.name))
+            _unseal_file(plaintext, target, PRIVATE, overwrite, progress)
+    elif is_folder:
+        return _unseal_tree(place, unlock, target, overwrite, progress)
+    else:
+        # The rest of the tree is not checked, so that a damaged directory can be salvaged.
+        directory = Directory(place, unlock)
+        envelope, plaintext = directory.envelope, directory.open(place.member)
+        with plaintext.source:
+            mode = _mode(directory.manifest, place.member)
+            _unseal_file(plaintext, target, mode, overwrite, progress)
+    return Info.of(envelope, plaintext.size, authenticated=True)
+
+
+def _unseal_file(
+    plaintext: Plaintext, target: Path, mode: int, overwrite: bool, progress: Progress | None
+) -> None:
+    with StagedFile(target, mode) as output:
+        transfer.decrypt(plaintext, output, Meter(progress, plaintext.size))
+        output.commit(replace=overwrite, folder_mode=_PRIVATE_EXECUTABLE)
+
+
+def _unseal_tree(
+    place: Place, unlock: Unlock, target: Path, overwrite: bool, progress: Progress | None
+) -> Info:
+    directory = Directory(place, unlock)
+    directory.check_tree(allow_added=False)
+    manifest = directory.manifest
+    _check_holds_only(target, manifest.sizes.__contains__, f"is not in {place.root}")
+    meter = Meter(progress, sum(manifest.sizes.values()))
+    with StagedTree(target, _PRIVATE_EXECUTABLE) as staged:
+        staged.add_folders(manifest.folders)
+        for member in manifest.sizes:
+            plaintext = directory.open(member)
+            with plaintext.source, staged.create(member, _mode(manifest, member)) as output:
+                transfer.decrypt(plaintext, output, meter)
+        staged.commit(replace=overwrite)
+    return Info.of(directory.envelope, None, authenticated=True)
+
+
+def _mode(manifest: Manifest, member: str) -> int:
+    return _PRIVATE_EXECUTABLE if member in manifest.executables else PRIVATE
+
+
+def _destination(source: str, dst: StrPath, *, is_folder: bool, overwrite: bool) -> Path:
+    path, name = tree.absolute(dst), os.fspath(dst)
+    target = Path(path)
+    real_source, real_target = Path(os.path.realpath(source)), Path(os.path.realpath(path))
+    if real_target.is_relative_to(real_source):
+        raise InputError(f"the destination {name} is the source, or inside it")
+    tree.check_writable(path, name)
+    if not is_folder:
+        tree.check_replaceable_by_file(path, name)
+    if not overwrite:
+        refuse_existing(target)
+    elif is_folder and (target.is_symlink() or (target.exists() and not target.is_dir())):
+        raise InputError(f"cannot replace {name} with a folder: it is a file or a symlink")
+    elif real_source.is_relative_to(real_target):
+        raise InputError(f"cannot replace {name}: the source is inside it")
+    return target
+
+
+def _is_sealed_part(root: Path) -> Callable[[str], bool]:
+    return lambda path: sealed_kind(f"{root}/{path}") in (Kind.MANIFEST, Kind.MEMBER)
+
+
+def _check_holds_only(target: Path, is_replaceable: Callable[[str], bool], otherwise: str) -> None:
+    """Even on request, replace a folder only if that deletes no unrelated file."""
+    if target.exists():
+        for path, entry in tree.walk(os.fspath(target)):
+            if not entry.is_dir(follow_symlinks=False) and not is_replaceable(path):
+                raise InputError(
+                    f"will not replace {target}: that would delete {path}, which {otherwise}"
+                )
