@@ -1,0 +1,127 @@
+"""C2SP signed notes and checkpoints, under Ed25519 keys."""
+
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from keyvouch_attest.errors import InputError, VerificationError
+from keyvouch_attest.framing import sha256
+from keyvouch_attest.identity import fingerprint_of
+from keyvouch_attest.signatures import is_signed
+from keyvouch_attest.tlog.merkle import HASH_BYTES
+
+# Room for the 16 signatures of nearly 5 kB that the specification asks readers to accept.
+NOTE_BYTES = 128 * 1024
+_SIGNATURE_LINES = 100
+
+_ED25519 = b"\x01"
+_PUBLIC_KEY_BYTES = 32
+_KEY_ID_BYTES = 4
+_NAME = r"[^\s+\x00-\x1f\ud800-\udfff]+"
+_VKEY = re.compile(rf"({_NAME})\+([0-9a-fA-F]{{8}})\+(\S+)")
+_SIGNATURE_LINE = re.compile(rf"\N{{EM DASH}} ({_NAME}) (\S+)")
+_FORBIDDEN = re.compile(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]")
+_CHECKPOINT = re.compile(r"(.+)\n(0|[1-9][0-9]{0,19})\n(.+)\n(?:.+\n)*")
+
+
+@dataclass(frozen=True)
+class LogKey:
+    """The key that signs a log's checkpoints. Its name is also the log's origin."""
+
+    name: str
+    public_key: bytes
+
+    @classmethod
+    def of_broker(cls, signing_key: bytes) -> Self:
+        return cls(f"keyvouch/{fingerprint_of(signing_key)[:32]}", signing_key)
+
+    @classmethod
+    def parse(cls, vkey: str) -> Self:
+        # The text is never quoted back: it may be a private key, given by mistake.
+        match = _VKEY.fullmatch(vkey.strip())
+        if not match:
+            raise InputError("the broker's key is not of the form NAME+8 HEX DIGITS+BASE64")
+        typed = _decode(match[3])
+        if typed[:1] != _ED25519 or len(typed) != 1 + _PUBLIC_KEY_BYTES:
+            raise InputError("the broker's key does not end in an Ed25519 key in base64")
+        key = cls(match[1], typed[1:])
+        if key.key_id != bytes.fromhex(match[2]):
+            raise InputError("the broker's key is damaged: its id does not fit its name and key")
+        return key
+
+    @property
+    def key_id(self) -> bytes:
+        return sha256(f"{self.name}\n".encode() + _ED25519 + self.public_key)[:_KEY_ID_BYTES]
+
+    def __str__(self) -> str:
+        return f"{self.name}+{self.key_id.hex()}+{b64encode(_ED25519 + self.public_key).decode()}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    size: int
+    root: bytes
+    note: str
+
+
+def sign_checkpoint(
+    key: LogKey, sign: Callable[[bytes], bytes], size: int, root: bytes
+) -> Checkpoint:
+    text = f"{key.name}\n{size}\n{b64encode(root).decode()}\n"
+    signature = b64encode(key.key_id + sign(text.encode())).decode()
+    return Checkpoint(size, root, f"{text}\n\N{EM DASH} {key.name} {signature}\n")
+
+
+def open_checkpoint(note: str, key: LogKey) -> Checkpoint:
+    match = _CHECKPOINT.fullmatch(open_note(note, key))
+    if not match:
+        raise VerificationError("the signed note is not a checkpoint: an origin, a size and a root")
+    origin, size, root = match[1], int(match[2]), _decode(match[3])
+    if origin != key.name:
+        raise VerificationError(f"the checkpoint's origin is not {key.name}")
+    if size >> 64 or len(root) != HASH_BYTES:
+        raise VerificationError("the checkpoint's size or root is malformed")
+    return Checkpoint(size, root, note)
+
+
+def open_note(note: str, key: LogKey) -> str:
+    """Return the text that `key` signed. Other keys' signatures are skipped."""
+    if len(note) > NOTE_BYTES:
+        raise VerificationError(f"the checkpoint is over the limit of {NOTE_BYTES:,} bytes")
+    if _FORBIDDEN.search(note):
+        raise VerificationError("the checkpoint holds a control character or is not UTF-8")
+    body, gap, block = note.rpartition("\n\n")
+    *lines, rest = block.split("\n")
+    if not gap or rest or not 0 < len(lines) <= _SIGNATURE_LINES:
+        raise VerificationError(
+            f"the checkpoint does not end in an empty line and 1 to {_SIGNATURE_LINES} signatures"
+        )
+    signatures = {
+        signature
+        for name, key_id, signature in map(_signature_line, lines)
+        if (name, key_id) == (key.name, key.key_id)
+    }
+    if not signatures:
+        raise VerificationError(f"the checkpoint is not signed by the broker's key {key.name}")
+    text = f"{body}\n"
+    if not all(is_signed(key.public_key, text.encode(), signature) for signature in signatures):
+        raise VerificationError("the broker's signature on the checkpoint fails")
+    return text
+
+
+def _signature_line(line: str) -> tuple[str, bytes, bytes]:
+    match = _SIGNATURE_LINE.fullmatch(line)
+    if not match or len(blob := _decode(match[2])) <= _KEY_ID_BYTES:
+        raise VerificationError("the checkpoint has a malformed signature line")
+    return match[1], blob[:_KEY_ID_BYTES], blob[_KEY_ID_BYTES:]
+
+
+def _decode(text: str) -> bytes:
+    """Empty unless the base64 is canonical, so that no bit of a note can change unnoticed."""
+    try:
+        data = b64decode(text)
+    except ValueError:
+        return b""
+    return data if b64encode(data).decode() == text else b""
