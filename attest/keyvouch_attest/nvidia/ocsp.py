@@ -1,0 +1,180 @@
+"""NVIDIA's OCSP responses: who signed each, and what they say together of a certificate."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from cryptography.hazmat import asn1
+from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509 import ocsp
+from cryptography.x509.oid import SignatureAlgorithmOID
+
+from keyvouch_attest.errors import Reason
+from keyvouch_attest.evidence import Collateral, NotGenuine
+from keyvouch_attest.framing import sha256
+from keyvouch_attest.pki.cache import FLEET, SHARED, Cache
+from keyvouch_attest.pki.certificates import Certificate, Role
+from keyvouch_attest.pki.der import verifies
+from keyvouch_attest.pki.inquiry import Inquiry
+from keyvouch_attest.pki.refusals import parsing, refusal
+from keyvouch_attest.pki.revocation import Heard, Status, Word, revocation, weigh
+
+_RULE = "nvidia.ocsp_signature"
+_RESPONDER = Role("nvidia.ocsp_", "an OCSP responder's chain", pinned=())
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """A certificate that NVIDIA's responder answers for."""
+
+    name: str
+    serial: int
+    issuer: Certificate
+    slot: str
+
+
+def subjects(chain: Sequence[Certificate]) -> tuple[Subject, ...]:
+    """One for each certificate but the last, which is the root."""
+    return tuple(
+        Subject(certificate.name, certificate.serial, issuer, _slot(issuer, certificate.serial))
+        for certificate, issuer in pairwise(chain)
+    )
+
+
+class Standing(NamedTuple):
+    """How one chain stands."""
+
+    revocations: list[Reason]
+    unchecked: list[Reason]
+    collateral: list[Collateral]
+
+
+@dataclass(frozen=True, slots=True)
+class _Response:
+    issuer_id: str
+    words: tuple[tuple[str, Word], ...]  # by slot
+
+
+_responses: Cache[_Response] = Cache(FLEET + SHARED)
+
+
+class Statuses:
+    """The responses that one part brings, weighed with the stored ones."""
+
+    def __init__(
+        self,
+        bodies: Iterable[bytes],
+        issuers: Mapping[str, Certificate],
+        inquiry: Inquiry,
+        *,
+        skip_strangers: bool,
+    ) -> None:
+        self._inquiry = inquiry
+        self._brought: dict[str, list[Heard]] = defaultdict(list)
+        for body in bodies:
+            if response := _verify(body, issuers, inquiry):
+                for slot, word in response.words:
+                    self._brought[slot].append((word, body))
+            elif not skip_strangers:
+                raise refusal(_RULE, "an OCSP response is from no CA in this device's chains")
+
+    def of(self, chain: Sequence[Subject], what: str) -> Standing:
+        standing, unknown = Standing([], [], []), []
+        for subject in chain:
+            heard = self._stored(subject) + self._brought[subject.slot]
+            status, collateral = weigh(subject.slot, heard, self._inquiry)
+            standing.collateral.extend(collateral)
+            if status is Status.UNKNOWN:
+                unknown.append(subject.name)
+            elif status is not Status.GOOD:
+                reason = revocation("nvidia.revoked", status, subject.name, subject.serial)
+                standing.revocations.append(reason)
+        if unknown:
+            message = f"no current OCSP status in {what} for {', '.join(unknown)}"
+            standing.unchecked.append(Reason("nvidia.ocsp_missing", message))
+        return standing
+
+    def _stored(self, subject: Subject) -> list[Heard]:
+        heard: list[Heard] = []
+        for body in self._inquiry.stored(subject.slot):
+            try:
+                response = _verify(body, {subject.issuer.id: subject.issuer}, self._inquiry)
+            except NotGenuine:
+                continue
+            if response:
+                heard += [(word, body) for slot, word in response.words if slot == subject.slot]
+        return heard
+
+
+def _slot(issuer: Certificate, serial: int) -> str:
+    return f"nvidia-ocsp/{issuer.root}/{issuer.id[:32]}/{serial:x}"
+
+
+def _verify(body: bytes, issuers: Mapping[str, Certificate], inquiry: Inquiry) -> _Response | None:
+    """None if it speaks for none of these issuers, so that nothing here can verify it."""
+    key = inquiry.digest(body)
+    known = _responses.get(key)
+    if known and known.issuer_id in issuers:
+        return known
+    with parsing(_RULE, "an OCSP response"):
+        parsed = ocsp.load_der_ocsp_response(body)
+        if parsed.response_status is not ocsp.OCSPResponseStatus.SUCCESSFUL:
+            raise refusal(_RULE, "an OCSP response is an unsigned error", parsed.response_status)
+        answers = list(parsed.responses)
+        issuer = next((ca for ca in issuers.values() if _is_about(answers[0], ca)), None)
+        if issuer is None:
+            return None
+        signer = _signer(parsed, issuer)
+        words = tuple(
+            (_slot(issuer, answer.serial_number), _word(answer, signer))
+            for answer in answers
+            if _is_about(answer, issuer)
+        )
+        return _responses.put(key, sha256(parsed.tbs_response_bytes), _Response(issuer.id, words))
+
+
+@asn1.sequence
+class _KeyInfo:
+    algorithm: asn1.TLV
+    key: asn1.BitString
+
+
+def _is_about(answer: ocsp.OCSPSingleResponse, issuer: Certificate) -> bool:
+    algorithm = answer.hash_algorithm.name
+    if answer.issuer_name_hash != hashlib.new(algorithm, issuer.subject).digest():
+        return False
+    key = asn1.decode_der(_KeyInfo, issuer.key).key.as_bytes()
+    return answer.issuer_key_hash == hashlib.new(algorithm, key).digest()
+
+
+def _signer(response: ocsp.OCSPResponse, issuer: Certificate) -> Certificate:
+    """The issuer itself, or the responder that it has appointed (RFC 6960, section 4.2.2.2)."""
+    signer = issuer
+    if response.certificates:
+        der = response.certificates[0].public_bytes(Encoding.DER)
+        signer = _RESPONDER.shared(der, issuer)
+        if not (signer.signs_ocsp and signer.signs):
+            raise refusal(_RULE, f"{signer.name} is not appointed to sign OCSP responses")
+    if response.signature_algorithm_oid != SignatureAlgorithmOID.ECDSA_WITH_SHA384 or not verifies(
+        signer.key, response.signature, response.tbs_response_bytes
+    ):
+        raise refusal(_RULE, f"an OCSP response is not signed by {signer.name}")
+    if any(extension.critical for extension in response.extensions):
+        raise refusal(_RULE, "an OCSP response has an unknown critical extension")
+    return signer
+
+
+def _word(answer: ocsp.OCSPSingleResponse, signer: Certificate) -> Word:
+    issued_at = answer.this_update_utc
+    if issued_at not in signer.validity:
+        raise refusal(_RULE, f"an OCSP response is dated when {signer.name} was not valid")
+    if answer.certificate_status is ocsp.OCSPCertStatus.REVOKED:
+        status = Status.listed_for(answer.revocation_reason)
+    elif answer.certificate_status is ocsp.OCSPCertStatus.GOOD:
+        status = Status.GOOD
+    else:
+        status = Status.UNKNOWN
+    return Word(status, issued_at, min(answer.next_update_utc or issued_at, signer.validity.end))

@@ -1,0 +1,165 @@
+"""Did NVIDIA sign this GPU's or switch's evidence, and does it match NVIDIA's references?"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from keyvouch_attest.errors import Reason
+from keyvouch_attest.evidence import NotGenuine, Part, Verified
+from keyvouch_attest.nvidia import matching
+from keyvouch_attest.nvidia.device import SWITCH, Device, verify_device
+from keyvouch_attest.nvidia.firmware import Firmware, read_firmware
+from keyvouch_attest.nvidia.matching import Candidate, Findings, Wanted
+from keyvouch_attest.nvidia.ocsp import Statuses
+from keyvouch_attest.nvidia.report import Field, Report, parse_report
+from keyvouch_attest.nvidia.rim import verify_rim
+from keyvouch_attest.pki.der import verifies_pair
+from keyvouch_attest.pki.inquiry import Inquiry
+from keyvouch_attest.pki.refusals import refusal
+
+_RIM_FILES = {"driver": "driver-rim.xml", "VBIOS": "vbios-rim.xml"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifiedNvidia(Verified):
+    is_switch: bool
+    architecture: str  # "HOPPER", "BLACKWELL" or "LS10"
+    driver_version: str | None
+    vbios_version: str
+    mode: str | None  # "SPT", "MPT" or "PPCIE"
+    fwid_checked: bool  # switches and early drivers report no firmware id
+    rims_match: bool | None  # None if a RIM is missing and none fails
+    rim_failures: tuple[Reason, ...]
+    report: Report = field(repr=False)
+    device: Device = field(repr=False)
+    firmware: Firmware = field(repr=False)
+
+    def claims(self) -> dict[str, Any]:
+        claims = _claims(self.report, self.device, self.firmware)
+        return claims | {"rims_match": self.rims_match, "simulated": bool(self.simulator_roots)}
+
+
+def verify_nvidia(part: Part, inquiry: Inquiry) -> VerifiedNvidia:
+    # 1. Structure only; nothing is believed yet.
+    report = parse_report(part.report)
+    device = firmware = None
+    try:
+        # 2. NVIDIA vouches for the device, and the device for these bytes.
+        if "chain.pem" not in part.attachments:
+            raise refusal("nvidia.certificate_missing", "the device's chain.pem is missing")
+        device = verify_device(part.attachments["chain.pem"], inquiry)
+        _check_report(report, device)
+        firmware = read_firmware(report, device)
+        # 3. Nothing is revoked; and the measurements, against the RIMs.
+        findings = _weigh_collateral(part.attachments, report, device, firmware, inquiry)
+    except NotGenuine as error:
+        rim_failed = any(rule.startswith("nvidia.rim_") for rule in error.rules)
+        error.claims = _claims(report, device, firmware) | {
+            "rims_match": False if rim_failed else None,
+            "simulated": device is not None and device.root in inquiry.simulator_roots,
+        }
+        raise
+    complete = len(findings.matched) == (1 if firmware.driver_version is None else 2)
+    return VerifiedNvidia(
+        identity=device.pdi,
+        nonce=report.nonce,
+        simulator_roots=inquiry.simulator_roots & findings.roots,
+        unchecked=tuple(findings.unchecked),
+        collateral=tuple(findings.collateral),
+        is_switch=device.architecture == SWITCH,
+        architecture=device.architecture,
+        driver_version=firmware.driver_version,
+        vbios_version=firmware.vbios_version,
+        mode=firmware.mode,
+        fwid_checked=Field.FWID in report.fields,
+        rims_match=False if findings.failures else complete or None,
+        rim_failures=tuple(findings.failures),
+        report=report,
+        device=device,
+        firmware=firmware,
+    )
+
+
+def _check_report(report: Report, device: Device) -> None:
+    if not verifies_pair(device.key, report.r, report.s, report.signed):
+        raise refusal("nvidia.report_signature", "the report is not signed by the device's key")
+    fwid = report.fields.get(Field.FWID, device.fwid)
+    if fwid != device.fwid:
+        message = "the report's firmware id is not the one in the device's certificate"
+        raise refusal("nvidia.fwid", message, fwid.hex())
+
+
+def _weigh_collateral(
+    files: Mapping[str, bytes], report: Report, device: Device, firmware: Firmware, inquiry: Inquiry
+) -> Findings:
+    brought = {
+        label: [Candidate(verify_rim(files[name], inquiry), files[name], brought=True)]
+        for label, name in _RIM_FILES.items()
+        if name in files
+    }
+    simulated = device.root in inquiry.simulator_roots
+    choices = {
+        wanted: matching.stored_candidates(wanted, simulated, inquiry)
+        + brought.get(wanted.label, [])
+        for wanted in _wanted(firmware)
+    }
+    chains = [device.subjects, *(each.rim.subjects for group in choices.values() for each in group)]
+    statuses = Statuses(
+        [body for name, body in files.items() if name.startswith("ocsp/")],
+        {subject.issuer.id: subject.issuer for chain in chains for subject in chain},
+        inquiry,
+        # A response for the chain of a RIM that is absent can be neither verified nor used.
+        skip_strangers=any(wanted.label not in brought for wanted in choices),
+    )
+    findings = Findings(roots={device.root})
+    findings.add(statuses.of(device.subjects, "the device's chain"))
+    for wanted, candidates in choices.items():
+        matching.judge(wanted, candidates, report, statuses, findings)
+    matching.check_overlap(findings)
+    # The RIMs' chains share their CAs.
+    findings.collateral = list({(c.slot, id(c.body)): c for c in findings.collateral}.values())
+    if findings.revocations:
+        revoking = (item for item in findings.collateral if item.revokes)
+        raise NotGenuine(dict.fromkeys(findings.revocations), collateral=revoking)
+    return findings
+
+
+def _wanted(firmware: Firmware) -> list[Wanted]:
+    vbios = Wanted("VBIOS", firmware.vbios_rim_id, firmware.products, firmware.vbios_version)
+    if firmware.driver_rim_id is None or firmware.driver_version is None:
+        return [vbios]
+    version = firmware.driver_version.upper()
+    return [Wanted("driver", firmware.driver_rim_id, firmware.products, version), vbios]
+
+
+def _claims(report: Report, device: Device | None, firmware: Firmware | None) -> dict[str, Any]:
+    """As much as is known when verification ends."""
+    claims: dict[str, Any] = {"nonce": report.nonce.hex()}
+    if device:
+        claims |= {
+            "architecture": device.architecture,
+            "hwmodel": device.hwmodel,
+            "pdi": device.pdi,
+            "ueid": str(device.ueid),
+            "fwid": device.fwid.hex(),
+        }
+    if device is None or firmware is None:
+        return claims
+    claims |= {
+        "driver_version": firmware.driver_version,
+        "vbios_version": firmware.vbios_version,
+        "vbios_rim_id": firmware.vbios_rim_id,
+        "measurement_count": len(report.measurements),
+        "opaque_field_ids": sorted(report.fields),
+        "trailing_bytes": report.trailing_bytes,
+    }
+    if device.architecture == SWITCH:
+        return claims | {"gpu_pdis": list(firmware.peers)}
+    claims |= {
+        "driver_rim_id": firmware.driver_rim_id,
+        "feature_flag": firmware.feature_flag,
+        "protected_pcie": firmware.protected_pcie,
+    }
+    if Field.SWITCH_PDIS in report.fields:
+        claims["switch_pdis"] = list(firmware.peers)
+    return claims

@@ -1,0 +1,1 @@
+"""Certificates, revocation and caching, as every vendor's verifier needs them."""

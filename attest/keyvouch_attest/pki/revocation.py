@@ -1,0 +1,78 @@
+"""Weighing what a vendor has said of one certificate, at different times and through any hands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from enum import IntEnum
+
+from cryptography import x509
+
+from keyvouch_attest.errors import Reason
+from keyvouch_attest.evidence import Collateral
+from keyvouch_attest.pki.inquiry import Inquiry
+
+
+class Status(IntEnum):
+    """Of two words issued in the same second, the greater counts."""
+
+    GOOD = 0
+    UNKNOWN = 1
+    HELD = 2
+    REVOKED = 3
+
+    @classmethod
+    def listed_for(cls, reason: x509.ReasonFlags | None) -> "Status":
+        return cls.HELD if reason is x509.ReasonFlags.certificate_hold else cls.REVOKED
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """What one authentic CRL or OCSP response says of one certificate."""
+
+    status: Status
+    issued_at: datetime
+    expires_at: datetime
+
+
+Heard = tuple[Word, bytes]  # with the body that says it
+
+
+def weigh(slot: str, heard: Sequence[Heard], inquiry: Inquiry) -> tuple[Status, list[Collateral]]:
+    """The certificate's status now, and the items that it rests on.
+
+    The first of equals counts. List stored items first, so that copies are not stored again.
+    """
+    newest = current = None
+    held = False
+    for item in heard:
+        word = item[0]
+        if word.status is Status.REVOKED:  # for good, however stale the word
+            return word.status, [_keep(slot, item)]
+        held = held or word.status is Status.HELD
+        if word.status is Status.HELD or word.issued_at <= inquiry.latest_issue:
+            if newest is None or _rank(item) > _rank(newest):
+                newest = item
+            if inquiry.now <= word.expires_at and (current is None or _rank(item) > _rank(current)):
+                current = item
+    # After a hold, only the newest word counts: an older "good" may be the one that it overruled.
+    deciding = newest if held else current
+    if deciding is None:
+        return Status.UNKNOWN, []
+    word = deciding[0]
+    lapsed = word.status is Status.GOOD and deciding is not current
+    return Status.UNKNOWN if lapsed else word.status, [_keep(slot, deciding)]
+
+
+def revocation(rule: str, status: Status, name: str, serial: int) -> Reason:
+    action = "is on hold" if status is Status.HELD else "is revoked"
+    return Reason(rule, f"the certificate {name} (serial {serial:x}) {action}")
+
+
+def _rank(item: Heard) -> tuple[datetime, Status]:
+    return item[0].issued_at, item[0].status
+
+
+def _keep(slot: str, item: Heard) -> Collateral:
+    word, body = item
+    status = word.status
+    return Collateral(slot, body, word.issued_at, status is Status.REVOKED, status >= Status.HELD)

@@ -1,0 +1,68 @@
+"""Certificates and CRLs as a part brings them: in files, or in the host's certificate table."""
+
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from uuid import UUID
+
+from keyvouch_attest.pki.der import split
+from keyvouch_attest.pki.refusals import parsing, refusal
+
+_ENTRY = struct.Struct("<16sII")
+_MOST_ENTRIES, _MOST_CERTIFICATES = 16, 4
+_FILE_BY_GUID = {
+    UUID("63da758d-e664-4564-adc5-f4b93be8accd").bytes: "vcek.der",
+    UUID("a8074bc2-a25a-483e-aae6-39c045a0b8a1").bytes: "vlek.der",
+    UUID("4ab7b379-bbac-4fe4-a02f-05aef327c782").bytes: "chain.pem",  # the ASK or ASVK
+    UUID("c0b406a4-a803-4952-9743-3fb6014cd0ae").bytes: "chain.pem",  # the ARK
+    UUID("92f81bc3-5811-4d3d-97ff-d19f88dc67ea").bytes: "crl.der",
+}
+
+
+@dataclass(frozen=True)
+class Brought:
+    leaves: tuple[bytes, ...]
+    authorities: tuple[bytes, ...]
+    crls: tuple[bytes, ...]
+
+
+def gather(attachments: Mapping[str, bytes], signing_key: str) -> Brought:
+    leaf_file = f"{signing_key}.der"
+    files = [item for item in sorted(attachments.items()) if item[0] != "auxblob.bin"]
+    # A host may list both of its keys, but has room for the chain of only one.
+    used = (leaf_file, "chain.pem", "crl.der")
+    files += [item for item in _table(attachments.get("auxblob.bin", b"")) if item[0] in used]
+    leaves = _certificates(files, "vcek.der", "vlek.der")
+    authorities = _certificates(files, "chain.pem")
+    if not leaves or not authorities:
+        what = "AMD's chain" if leaves else f"the {signing_key.upper()}"
+        place = "chain.pem" if leaves else leaf_file
+        raise refusal("snp.certificate_missing", f"{what} is in neither {place} nor auxblob.bin")
+    return Brought(leaves, authorities, tuple(body for name, body in files if name == "crl.der"))
+
+
+def _certificates(files: list[tuple[str, bytes]], *names: str) -> tuple[bytes, ...]:
+    ders = []
+    for name, body in files:
+        if name in names:
+            with parsing("snp.chain", f"a certificate ({name})"):
+                ders += split(body)
+    distinct = tuple(dict.fromkeys(ders))
+    if len(distinct) > _MOST_CERTIFICATES:
+        raise refusal("snp.chain", "there are too many certificates", len(distinct))
+    return distinct
+
+
+def _table(blob: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each known entry, under the name that it would have as a file. The table may be empty."""
+    if not blob:
+        return
+    for start in range(0, min(len(blob) // _ENTRY.size, _MOST_ENTRIES) * _ENTRY.size, _ENTRY.size):
+        guid, offset, size = _ENTRY.unpack_from(blob, start)
+        if not any(guid):
+            return
+        if offset + size > len(blob):
+            break
+        if guid in _FILE_BY_GUID:
+            yield _FILE_BY_GUID[guid], blob[offset : offset + size]
+    raise refusal("snp.certificate_table", "the host's certificate table is garbled or cut short")
