@@ -91,7 +91,7 @@ def open_note(note: str, key: LogKey) -> str:
     if len(note) > NOTE_BYTES:
         raise VerificationError(f"the checkpoint is over the limit of {NOTE_BYTES:,} bytes")
     if _FORBIDDEN.search(note):
-        raise VerificationError("the checkpoint holds a control character or is not UTF-8")
+        raise VerificationError("the checkpoint is not UTF-8, or holds a control character (CRLF?)")
     body, gap, block = note.rpartition("\n\n")
     *lines, rest = block.split("\n")
     if not gap or rest or not 0 < len(lines) <= _SIGNATURE_LINES:
