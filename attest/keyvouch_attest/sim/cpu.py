@@ -1,0 +1,70 @@
+"""An SEV-SNP secure processor."""
+
+import struct
+from collections.abc import Mapping
+from datetime import datetime
+
+from keyvouch_attest.evidence import Part
+from keyvouch_attest.sim import amd, pki
+from keyvouch_attest.sim.models import CPUS
+from keyvouch_attest.sim.spec import CpuSpec, Tcb
+from keyvouch_attest.sim.vault import Vault
+
+_BODY = struct.Struct("<IIQ32xII8sQI4x64s48s32s96x32s32s8s24s64s8s4s4s8sQQ152x")
+
+
+class Cpu:
+    def __init__(self, vault: Vault, spec: CpuSpec) -> None:
+        self._vault, self._spec = vault, spec
+        self._key = amd.signing_key(vault, spec)
+        self._issued: tuple[pki.Window, Mapping[str, bytes]] | None = None
+
+    def report(self, report_data: bytes, now: datetime) -> Part:
+        body = _body(self._spec, self._spec.report_data or report_data)
+        r, s = pki.sign_raw(self._key, body, bad=self._spec.bad_signature)
+        signature = r.to_bytes(72, "little") + s.to_bytes(72, "little") + bytes(368)
+        return Part("snp", body + signature, dict(self._attachments(now)))
+
+    def _attachments(self, now: datetime) -> Mapping[str, bytes]:
+        period, issued = amd.CRLS.at(now), self._issued  # every other period is a multiple of it
+        if issued is None or issued[0] != period:
+            files = amd.attachments(self._vault, self._spec, now)
+            issued = self._issued = period, files
+        return issued[1]
+
+
+def _tcb(tcb: Tcb) -> bytes:
+    if "fmc" in tcb:
+        return bytes(
+            [tcb["fmc"], tcb["bootloader"], tcb["tee"], tcb["snp"], 0, 0, 0, tcb["microcode"]]
+        )
+    return bytes([tcb["bootloader"], tcb["tee"], 0, 0, 0, 0, tcb["snp"], tcb["microcode"]])
+
+
+def _body(cpu: CpuSpec, report_data: bytes) -> bytes:
+    model, is_vlek = CPUS[cpu.product], cpu.signing_key == "vlek"
+    mitigations = model.mitigations if cpu.report_version >= 5 else 0
+    return _BODY.pack(
+        cpu.report_version,
+        0,
+        0x30000 | cpu.migration_agent << 18 | cpu.debug << 19,
+        cpu.vmpl,
+        1,
+        _tcb(cpu.current_tcb),
+        model.platform_info | cpu.alias_checked << 5,
+        is_vlek << 2,
+        report_data,
+        cpu.measurement,
+        cpu.host_data,
+        pki.derive(32, "report id", cpu.chip),
+        b"\xff" * 32,
+        _tcb(cpu.reported_tcb),
+        model.cpuid if cpu.report_version >= 3 else b"",
+        b"" if cpu.masked or is_vlek else amd.hardware_id(cpu.product, cpu.chip),
+        _tcb(cpu.committed_tcb),
+        model.firmware,
+        model.firmware,
+        _tcb(cpu.launch_tcb),
+        mitigations,
+        mitigations,
+    )

@@ -1,0 +1,138 @@
+"""An SEV-SNP VM with up to eight confidential GPUs."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from os import PathLike
+from pathlib import Path
+from typing import Self, Unpack
+
+from keyvouch_attest.errors import InputError
+from keyvouch_attest.evidence import GpuState, Machine, Part
+from keyvouch_attest.sim import amd, folder, nvidia, pki
+from keyvouch_attest.sim.cpu import Cpu
+from keyvouch_attest.sim.faults import Fault
+from keyvouch_attest.sim.gpu import Gpu
+from keyvouch_attest.sim.settings import Options, Settings, new_serial, settle, to_spec
+from keyvouch_attest.sim.vault import Vault
+
+Clock = Callable[[], datetime]
+
+_SYSTEM_CLOCK: Clock = partial(datetime.now, UTC)
+_CRLS_SIGNED_AHEAD = 62  # five years
+
+
+class SimulatedMachine(Machine):
+    """A machine never changes: `changed`, `spoiled`, `sibling` and `at` return new ones."""
+
+    def __init__(
+        self, vault: Vault, settings: Settings, clock: Clock, directory: Path | None = None
+    ) -> None:
+        self._vault, self._settings, self._clock = vault, settings, clock
+        self._spec = to_spec(settings)
+        self._directory = directory
+
+    @classmethod
+    def create(
+        cls,
+        directory: str | PathLike[str],
+        *,
+        clock: Clock = _SYSTEM_CLOCK,
+        **options: Unpack[Options],
+    ) -> Self:
+        """Make new roots and a machine under them, in a folder that is absent or empty."""
+        settings = settle(options)
+        to_spec(settings)  # refuse bad arguments before the slow part
+        folder.check_unused(Path(directory))
+        return cls(Vault.generate(), settings, clock).save(directory)
+
+    @classmethod
+    def load(cls, directory: str | PathLike[str], *, clock: Clock = _SYSTEM_CLOCK) -> Self:
+        return cls(*folder.load(Path(directory)), clock, Path(directory))
+
+    def save(self, directory: str | PathLike[str]) -> Self:
+        """Write to a new folder, or over a machine with the same roots. Returns what was saved."""
+        folder.save(Path(directory), self._vault, self._settings, self._signatures_ahead())
+        return type(self)(self._vault, self._settings, self._clock, Path(directory))
+
+    def changed(self, **options: Unpack[Options]) -> Self:
+        """The same machine with other settings. A TCB lists only the parts that change."""
+        return type(self)(self._vault, settle(options, self._settings), self._clock)
+
+    def spoiled(self, *faults: Fault | str) -> Self:
+        return self.changed(faults=[*self.faults, *faults])
+
+    def sibling(self, **options: Unpack[Options]) -> Self:
+        """Another chip and other GPUs, with the same roots, image and firmware."""
+        options["serial"] = options.get("serial") or new_serial()
+        return self.changed(**options)
+
+    def at(self, moment: datetime | Clock) -> Self:
+        """The same machine at a fixed time, or on another clock."""
+        clock = moment if callable(moment) else lambda: moment
+        return type(self)(self._vault, self._settings, clock, self._directory)
+
+    @property
+    def directory(self) -> Path:
+        if self._directory is None:
+            raise InputError("this simulated machine is only in memory: save it first")
+        return self._directory
+
+    @cached_property
+    def roots(self) -> frozenset[str]:
+        """Hex SHA-256 of the public keys of the AMD, NVIDIA device and NVIDIA RIM roots."""
+        seed = self._vault.seed
+        keys = [root.subject.spki for root in (nvidia.device_root(seed), nvidia.rim_root(seed))]
+        return frozenset(
+            hashlib.sha256(key).hexdigest() for key in (*keys, pki.spki(self._vault.ark))
+        )
+
+    @property
+    def gpus(self) -> int:
+        return len(self._spec.gpus)
+
+    @property
+    def faults(self) -> tuple[Fault, ...]:
+        return tuple(self._settings["faults"])
+
+    def gpu_state(self) -> GpuState | None:
+        return GpuState(self._spec.confidential, self._spec.devtools) if self.gpus else None
+
+    def report_devices(self, nonce: bytes) -> tuple[Part, ...]:
+        _check_size("a device nonce", nonce, 32)
+        now = self._now()
+        return tuple(gpu.report(nonce, now) for gpu in self._gpus)
+
+    def report_cpu(self, report_data: bytes) -> Part:
+        _check_size("report data", report_data, 64)
+        return self._cpu.report(report_data, self._now())
+
+    @cached_property
+    def _cpu(self) -> Cpu:
+        return Cpu(self._vault, self._spec.cpu)
+
+    @cached_property
+    def _gpus(self) -> list[Gpu]:
+        return [Gpu(self._vault.seed, gpu) for gpu in self._spec.gpus]
+
+    def _now(self) -> datetime:
+        now = self._clock()
+        if now.utcoffset() is None:
+            raise InputError("the simulator's clock must give times with a time zone")
+        return now
+
+    def _signatures_ahead(self) -> dict[bytes, bytes]:
+        """The RSA signatures that this machine needs in the coming years, spoiled or healthy."""
+        recorder, now = replace(self._vault, used=set()), self._now()
+        specs = [self._spec, to_spec(self._settings | {"faults": []})]
+        for spec in specs[: 1 + bool(self.faults)]:
+            for period in range(_CRLS_SIGNED_AHEAD):
+                amd.attachments(recorder, spec.cpu, now + period * amd.CRLS.every)
+        return {index: recorder.signatures[index] for index in recorder.used}
+
+
+def _check_size(what: str, value: bytes, size: int) -> None:
+    if len(value) != size:
+        raise InputError(f"{what} must be {size} bytes, not {len(value)}")
