@@ -73,7 +73,8 @@ def stored_candidates(wanted: Wanted, simulated: bool, inquiry: Inquiry) -> list
 def judge(
     wanted: Wanted, candidates: list[Candidate], report: Report, statuses: Statuses, into: Findings
 ) -> None:
-    usable, revoked = [], []
+    usable: list[_Judged] = []
+    revoked: list[_Judged] = []
     for candidate in candidates:
         standing = statuses.of(candidate.rim.subjects, f"the {wanted.label} RIM's chain")
         judged = _Judged(candidate, _failure(wanted, candidate.rim, report), standing)

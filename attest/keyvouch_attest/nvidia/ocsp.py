@@ -123,6 +123,8 @@ def _verify(body: bytes, issuers: Mapping[str, Certificate], inquiry: Inquiry) -
         parsed = ocsp.load_der_ocsp_response(body)
         if parsed.response_status is not ocsp.OCSPResponseStatus.SUCCESSFUL:
             raise refusal(_RULE, "an OCSP response is an unsigned error", parsed.response_status)
+        if b"\0" + parsed.signature not in body:  # its count of unused bits, which is unsigned
+            raise ValueError("a signature that is not whole bytes")
         answers = list(parsed.responses)
         issuer = next((ca for ca in issuers.values() if _is_about(answers[0], ca)), None)
         if issuer is None:

@@ -19,7 +19,7 @@ _BLOCK_CONSTANTS = ((1, b"\x01"), (2, b"\x33"), (3, b"\x00"), (5, b"\x30"), (6, 
 _ENTRY = struct.Struct("<HH")
 _DEVICE_NONCE_BYTES, _SCALAR_BYTES, _PDI_BYTES = 32, 48, 8
 # These end up in RIM ids, and so in paths and URLs.
-_TEXT = re.compile(rb"([0-9A-Za-z][0-9A-Za-z._-]{0,63})\0*")
+_TEXT = re.compile(rb" *([0-9A-Za-z][0-9A-Za-z._-]{0,63})[ \0]*")
 _SWITCHES = {b"\xaa": True, b"\x55": False}
 _MODES = {b"\0\0": "SPT", b"\1\0": "MPT", b"\2\0": "PPCIE"}
 

@@ -42,25 +42,23 @@ def weigh(slot: str, heard: Sequence[Heard], inquiry: Inquiry) -> tuple[Status, 
 
     The first of equals counts. List stored items first, so that copies are not stored again.
     """
-    newest = current = None
-    held = False
+    hold = newest = current = None
     for item in heard:
         word = item[0]
         if word.status is Status.REVOKED:  # for good, however stale the word
             return word.status, [_keep(slot, item)]
-        held = held or word.status is Status.HELD
-        if word.status is Status.HELD or word.issued_at <= inquiry.latest_issue:
-            if newest is None or _rank(item) > _rank(newest):
-                newest = item
-            if inquiry.now <= word.expires_at and (current is None or _rank(item) > _rank(current)):
-                current = item
-    # After a hold, only the newest word counts: an older "good" may be the one that it overruled.
-    deciding = newest if held else current
-    if deciding is None:
-        return Status.UNKNOWN, []
-    word = deciding[0]
-    lapsed = word.status is Status.GOOD and deciding is not current
-    return Status.UNKNOWN if lapsed else word.status, [_keep(slot, deciding)]
+        if word.status is Status.HELD:
+            hold = _later(hold, item)
+        elif word.issued_at <= inquiry.latest_issue:
+            newest = _later(newest, item)
+            if inquiry.now <= word.expires_at:
+                current = _later(current, item)
+    if hold is not None:
+        if newest is None or _later(hold, newest) is hold:
+            return Status.HELD, [_keep(slot, hold)]
+        if newest is not current:  # the hold is lifted, but only by a word that has lapsed
+            return Status.UNKNOWN, [_keep(slot, hold), _keep(slot, newest)]
+    return (current[0].status, [_keep(slot, current)]) if current else (Status.UNKNOWN, [])
 
 
 def revocation(rule: str, status: Status, name: str, serial: int) -> Reason:
@@ -68,8 +66,10 @@ def revocation(rule: str, status: Status, name: str, serial: int) -> Reason:
     return Reason(rule, f"the certificate {name} (serial {serial:x}) {action}")
 
 
-def _rank(item: Heard) -> tuple[datetime, Status]:
-    return item[0].issued_at, item[0].status
+def _later(first: Heard | None, second: Heard) -> Heard:
+    if first is None:
+        return second
+    return max(first, second, key=lambda item: (item[0].issued_at, item[0].status))
 
 
 def _keep(slot: str, item: Heard) -> Collateral:

@@ -1,0 +1,64 @@
+from datetime import UTC, datetime, timedelta
+from itertools import permutations
+
+import pytest
+
+from keyvouch_attest.evidence import Trust
+from keyvouch_attest.framing import sha256
+from keyvouch_attest.pki.cache import Cache
+from keyvouch_attest.pki.inquiry import Inquiry
+from keyvouch_attest.pki.revocation import Status, Word, weigh
+
+NOW = datetime(2027, 1, 1, tzinfo=UTC)
+GOOD, UNKNOWN, HELD, REVOKED = Status
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),  # each word: status, and its first and last hour from now
+    [
+        ([], UNKNOWN),
+        ([(GOOD, -1, 1)], GOOD),
+        ([(GOOD, -2, -1)], UNKNOWN),
+        ([(GOOD, 1, 2)], UNKNOWN),
+        ([(GOOD, -1, 1), (GOOD, 1, 2), (GOOD, -9, -8)], GOOD),
+        ([(GOOD, -2, 1), (UNKNOWN, -1, 1)], UNKNOWN),
+        ([(REVOKED, -9, -8), (GOOD, -1, 1)], REVOKED),
+        ([(HELD, -9, -8)], HELD),
+        ([(HELD, -9, -8), (GOOD, -1, 1)], GOOD),
+        ([(HELD, -1, 1), (GOOD, -1, 1)], HELD),
+        ([(HELD, -1, 1), (GOOD, 1, 2)], HELD),
+        ([(GOOD, -9, 9), (HELD, -3, -2)], HELD),
+        ([(GOOD, -9, 9), (HELD, -5, -4), (GOOD, -3, -2)], UNKNOWN),
+    ],
+)
+def test_weighing_in_any_order_and_again_from_what_it_rests_on(words, expected):
+    inquiry, hour = Inquiry(Trust(NOW)), timedelta(hours=1)
+    heard = [
+        (Word(status, NOW + first * hour, NOW + last * hour), bytes([number]))
+        for number, (status, first, last) in enumerate(words)
+    ]
+    for order in permutations(heard):
+        status, collateral = weigh("slot", order, inquiry)
+        assert status is expected
+        for item in collateral:
+            said = words[item.body[0]][0]
+            assert (item.permanent, item.revokes) == (said is REVOKED, said >= HELD)
+        basis = [heard[item.body[0]] for item in collateral]
+        for brought in ([], *([item] for item in heard)):
+            assert weigh("slot", basis + brought, inquiry) == (status, collateral)
+
+
+def test_encodings_of_one_item_displace_only_each_other():
+    cache = Cache(capacity=2)
+    cache.put(b"neighbour", b"content 1", "kept")
+    for number in range(100):
+        cache.put(bytes([number]), b"content 2", "copy")
+    assert cache.get(b"neighbour") == "kept"
+    assert sum(cache.get(bytes([number])) is not None for number in range(100)) == 4
+    cache.put(b"third", b"content 3", "new")
+    assert (cache.get(b"neighbour"), cache.get(b"third")) == (None, "new")
+
+
+def test_bodies_that_look_alike_keep_their_own_digests():
+    inquiry, bodies = Inquiry(Trust(NOW)), [bytes(999) + b"a", bytes(999) + b"b"] * 2
+    assert list(map(inquiry.digest, bodies)) == list(map(sha256, bodies))
