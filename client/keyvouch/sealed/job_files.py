@@ -6,6 +6,7 @@ import io
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NoReturn, TextIO, overload
 
@@ -179,7 +180,7 @@ class SealedFiles:
         if known and known.is_current():
             self.__unlock(known.envelope, place.root, expected, pinned)
             return known
-        directory = Directory(place, lambda *what: self.__unlock(*what, expected, pinned))
+        directory = Directory(place, partial(self.__unlock, expected=expected, pinned=pinned))
         # Swapping whole versions between two reads would mix old files with new ones.
         if known and pinned is None and directory.envelope.header != known.envelope.header:
             raise VerificationError(

@@ -96,8 +96,8 @@ class StagedFile(Output):
 class _HeldFile(StagedFile):
     """A file that its tree keeps open, and so nameless, after it has been written."""
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        if failure is None:
+    def __exit__(self, *failure: object) -> None:
+        if failure[0] is None:
             with _blaming(self.path):
                 os.fsync(self._descriptor)
 

@@ -1,7 +1,7 @@
 """Paths on disk: listing a folder's tree, and finding the sealed directory around a path."""
 
 # Plain strings, because pathlib would cost more than sealing a small file does.
-# ruff: noqa: PTH
+# ruff: noqa: PTH100, PTH110, PTH112, PTH113, PTH118
 
 import os
 from collections.abc import Container, Iterator

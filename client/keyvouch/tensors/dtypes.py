@@ -30,7 +30,8 @@ class DType:
             return np.dtype(self.numpy).newbyteorder("<")
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.numpy))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.numpy)
+        return np.dtype(scalar)
 
 
 _SAME_IN_BOTH = (
