@@ -9,7 +9,9 @@ from keyvouch_attest.sim import amd, pki
 from keyvouch_attest.sim.models import CPUS
 from keyvouch_attest.sim.spec import CpuSpec, Tcb
 from keyvouch_attest.sim.vault import Vault
+from keyvouch_attest.snp.products import PRODUCTS
 
+_TCB_LAYOUTS = {product.name: product.tcb_layout for product in PRODUCTS}
 _BODY = struct.Struct("<IIQ32xII8sQI4x64s48s32s96x32s32s8s24s64s8s4s4s8sQQ152x")
 
 
@@ -33,12 +35,9 @@ class Cpu:
         return issued[1]
 
 
-def _tcb(tcb: Tcb) -> bytes:
-    if "fmc" in tcb:
-        return bytes(
-            [tcb["fmc"], tcb["bootloader"], tcb["tee"], tcb["snp"], 0, 0, 0, tcb["microcode"]]
-        )
-    return bytes([tcb["bootloader"], tcb["tee"], 0, 0, 0, 0, tcb["snp"], tcb["microcode"]])
+def _tcb(product: str, tcb: Tcb) -> bytes:
+    levels = {place: tcb[part] for part, place in _TCB_LAYOUTS[product].items()}
+    return bytes(levels.get(place, 0) for place in range(8))
 
 
 def _body(cpu: CpuSpec, report_data: bytes) -> bytes:
@@ -46,25 +45,25 @@ def _body(cpu: CpuSpec, report_data: bytes) -> bytes:
     mitigations = model.mitigations if cpu.report_version >= 5 else 0
     return _BODY.pack(
         cpu.report_version,
-        0,
-        0x30000 | cpu.migration_agent << 18 | cpu.debug << 19,
+        0,  # guest SVN
+        0x30000 | cpu.migration_agent << 18 | cpu.debug << 19,  # policy, with SMT allowed
         cpu.vmpl,
-        1,
-        _tcb(cpu.current_tcb),
+        1,  # ECDSA P-384 with SHA-384
+        _tcb(cpu.product, cpu.current_tcb),
         model.platform_info | cpu.alias_checked << 5,
-        is_vlek << 2,
+        is_vlek << 2,  # key info
         report_data,
         cpu.measurement,
         cpu.host_data,
         pki.derive(32, "report id", cpu.chip),
-        b"\xff" * 32,
-        _tcb(cpu.reported_tcb),
+        b"\xff" * 32,  # the migration agent's report id
+        _tcb(cpu.product, cpu.reported_tcb),
         model.cpuid if cpu.report_version >= 3 else b"",
         b"" if cpu.masked or is_vlek else amd.hardware_id(cpu.product, cpu.chip),
-        _tcb(cpu.committed_tcb),
-        model.firmware,
-        model.firmware,
-        _tcb(cpu.launch_tcb),
-        mitigations,
-        mitigations,
+        _tcb(cpu.product, cpu.committed_tcb),
+        model.firmware,  # current
+        model.firmware,  # committed
+        _tcb(cpu.product, cpu.launch_tcb),
+        mitigations,  # at launch
+        mitigations,  # current
     )

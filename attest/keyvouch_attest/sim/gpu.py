@@ -90,25 +90,26 @@ def _opaque(model: GpuModel, gpu: GpuSpec, fwid: bytes) -> bytes:
     project, project_sku, chip_sku = (text.encode() for text in model.board)
     vbios, is_hopper = bytes.fromhex(gpu.vbios_version.replace(".", "")), model is HOPPER
     fields = {
-        6: vbios[3::-1] + vbios[4:] + bytes(3),
-        14: struct.pack("<I", 0x3B1 if is_hopper else 0x66F),
+        6: vbios[3::-1] + vbios[4:] + bytes(3),  # VBIOS version
+        14: struct.pack("<I", 0x3B1 if is_hopper else 0x66F),  # board id
         15: chip_sku.ljust(9, b"\0"),
-        16: b"0".ljust(5, b"\0"),
+        16: b"0".ljust(5, b"\0"),  # chip SKU modifier
         17: project + b"\0",
         18: project_sku + b"\0",
-        19: bytes(2),
+        19: bytes(2),  # project SKU modifier
         3: gpu.driver_version.encode() + b"\0",
-        4: struct.pack("<Q", 0x180 if is_hopper else 0x1A0),
-        12: struct.pack("<I", 1) * rim.MEASUREMENTS,
-        13: struct.pack("<I", 0x1C000 if is_hopper else 0x40000),
-        11: b"\x55" if is_hopper else b"\xaa",
+        4: struct.pack("<Q", 0x180 if is_hopper else 0x1A0),  # GPU info
+        12: struct.pack("<I", 1) * rim.MEASUREMENTS,  # measurement counters
+        13: struct.pack("<I", 0x1C000 if is_hopper else 0x40000),  # protected region
+        11: b"\x55" if is_hopper else b"\xaa",  # NVDEC0 off or on
     }
     if gpu.fwid != "missing":
         fields[20] = fwid if gpu.fwid == "good" else fwid[::-1]
     if is_hopper:
-        fields[21] = b"\x55"
+        fields[21] = b"\x55"  # Protected PCIe off
     else:
         fields |= {33: b"\7\7", 35: model.family.encode() + b"\0"}
-    fields |= {34: struct.pack("<H", 1), 36: struct.pack("<H", gpu.has_peers and not is_hopper)}
+    fields[34] = struct.pack("<H", 1)  # the version of these fields
+    fields[36] = struct.pack("<H", gpu.has_peers and not is_hopper)  # 0 is SPT, 1 is MPT
     data = b"".join(struct.pack("<HH", key, len(value)) + value for key, value in fields.items())
     return struct.pack("<H", len(data)) + data

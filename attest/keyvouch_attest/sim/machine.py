@@ -126,8 +126,7 @@ class SimulatedMachine(Machine):
     def _signatures_ahead(self) -> dict[bytes, bytes]:
         """The RSA signatures that this machine needs in the coming years, spoiled or healthy."""
         recorder, now = replace(self._vault, used=set()), self._now()
-        specs = [self._spec, to_spec(self._settings | {"faults": []})]
-        for spec in specs[: 1 + bool(self.faults)]:
+        for spec in (self._spec, to_spec(self._settings | {"faults": []})):
             for period in range(_CRLS_SIGNED_AHEAD):
                 amd.attachments(recorder, spec.cpu, now + period * amd.CRLS.every)
         return {index: recorder.signatures[index] for index in recorder.used}

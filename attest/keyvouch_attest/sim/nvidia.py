@@ -1,12 +1,13 @@
 """NVIDIA's certificate authorities and its OCSP service."""
 
 import hashlib
-from collections.abc import Iterable
-from datetime import timedelta
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
 from functools import lru_cache
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import AuthorityInformationAccessOID, ExtendedKeyUsageOID
 
 from keyvouch_attest.sim import pki
 from keyvouch_attest.sim.models import HOPPER, GpuModel
@@ -21,7 +22,7 @@ ORGANISATION = "Keyvouch simulated NVIDIA"
 
 _CA = [pki.constraints(ca=True), pki.SIGNS_CERTIFICATES_AND_CRLS]
 _OCSP_SERVICE = x509.AccessDescription(
-    x509.AuthorityInformationAccessOID.OCSP, x509.UniformResourceIdentifier("http://ocsp.invalid")
+    AuthorityInformationAccessOID.OCSP, x509.UniformResourceIdentifier("http://ocsp.invalid")
 )
 _OCSP_LOCATION = pki.extension(x509.AuthorityInformationAccess([_OCSP_SERVICE]))
 _REVOCATION_REASONS = {"revoked": 1, "held": 6}  # keyCompromise, certificateHold
@@ -90,16 +91,19 @@ def rim_root(seed: bytes) -> Certificate:
 
 @lru_cache(maxsize=64)
 def _rim_authorities(seed: bytes, model: GpuModel) -> Chain:
+    """Like NVIDIA's, these two use GeneralizedTime before 2050, against RFC 5280."""
     root = rim_root(seed)
     family = _certify(
         _authority(seed, f"NVIDIA Reference Value {model.family} CA"),
         root.subject,
         [*_CA, pki.crl_location("http://crl.invalid/crl-corim/l1-corim"), _OCSP_LOCATION],
+        time=pki.generalized_time,
     )
     issuing = _certify(
         _authority(seed, f"NVIDIA Reference Value L3 {model.family} 002"),
         family.subject,
         [pki.constraints(ca=True, path_length=0), pki.SIGNS_CERTIFICATES_AND_CRLS, _OCSP_LOCATION],
+        time=pki.generalized_time,
     )
     return issuing, family, root
 
@@ -151,9 +155,7 @@ def _responder(seed: bytes, issuer: Party, forged: bool) -> Certificate:
     extensions = [
         pki.constraints(ca=False, critical=False),
         pki.SIGNS_DATA,
-        pki.extension(
-            x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.OCSP_SIGNING]), critical=True
-        ),
+        pki.extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.OCSP_SIGNING]), critical=True),
         pki.extension(x509.OCSPNoCheck()),
     ]
     subject = _authority(seed, f"NVIDIA OCSP Responder {issuer.key_id[:4].hex()}")
@@ -179,14 +181,12 @@ def _certify(
     issuer: Party,
     extensions: Iterable[bytes],
     serial: bytes = b"",
-    window: Window | None = None,
+    window: Window = pki.FOREVER,
+    time: Callable[[datetime], bytes] = pki.x509_time,
 ) -> Certificate:
     number = int.from_bytes(serial or subject.key_id[:16])
     extensions = [*extensions, pki.subject_key_id(subject), pki.authority_key_id(issuer)]
-    if window is None:
-        return pki.certify(subject, issuer, number, extensions)
-    # RIM chains use GeneralizedTime before 2050, against RFC 5280.
-    return pki.certify(subject, issuer, number, extensions, window, pki.generalized_time)
+    return pki.certify(subject, issuer, number, extensions, window, time)
 
 
 def _fwid_extension(model: GpuModel, firmware: Party, fwid: bytes) -> bytes:
