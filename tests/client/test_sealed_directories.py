@@ -256,6 +256,15 @@ def test_overwrite_replaces_only_an_earlier_result(home):
     assert snapshot(home) == before
 
 
+def test_a_file_put_in_the_destination_meanwhile_is_kept(home):
+    def add_notes(*_):
+        plant(home, {"sealed/notes": b"mine"})
+
+    with pytest.raises(InputError, match="would delete notes"):
+        seal("plain", "sealed", keys=[MODEL], overwrite=True, progress=add_notes)
+    assert (home / "sealed/notes").read_bytes() == b"mine"
+
+
 @pytest.mark.parametrize("src", ["plain", "plain/a.bin"])
 def test_a_source_that_changes_is_not_sealed(home, src):
     with pytest.raises(InputError, match=r"a\.bin changed while"):

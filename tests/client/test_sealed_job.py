@@ -385,6 +385,16 @@ def test_closing_the_job_ends_its_files_and_its_keys(job, old):
     assert_untouched(old)
 
 
+def test_closing_an_abandoned_text_file_is_an_error(job, old):
+    text = job.open(old, "w")
+    text.write("new")
+    job.close()
+    with pytest.raises(InputError, match="not saved: the job was closed"):
+        text.close()
+    assert text.closed
+    assert_untouched(old)
+
+
 def test_keys_cannot_leave_in_a_pickle_or_a_repr(job):
     for duplicate in (pickle.dumps, copy.deepcopy):
         with pytest.raises(TypeError, match="cannot be pickled"):

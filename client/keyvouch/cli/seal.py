@@ -81,11 +81,12 @@ def unseal(
     \b
     Example: keyvouch unseal gpt2.sealed gpt2
     """
-    from keyvouch import sealed, settings
+    from keyvouch import sealed
+    from keyvouch.settings import load_identity
 
     claimed = sealed.inspect(src)
     keys = _keys_to_unseal(claimed.keys, profile, identity)
-    recipient = settings.load_identity(identity) if claimed.recipients else None
+    recipient = load_identity(identity) if claimed.recipients else None
     with progress_bar("Unsealing") as progress:
         info = sealed.unseal(
             src, dst, keys=keys, identity=recipient, id=pinned, overwrite=force, progress=progress

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NoReturn, TextIO, overload
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, overload
 
 from keyvouch.sealed import tree
 from keyvouch.sealed.directory import Directory, check_id, file_envelope, parse_id
@@ -22,6 +22,24 @@ from keyvouch.sealed.writer import Writer
 from keyvouch_attest.errors import InputError, VerificationError
 from keyvouch_attest.files import PUBLIC
 from keyvouch_attest.keys import Key, KeyId
+
+
+class _Wanted(NamedTuple):
+    """What one read accepts."""
+
+    keys: set[tuple[str, str]]  # brokers and names
+    id: str | None
+
+    def check(self, envelope: Envelope, name: str) -> None:
+        check_id(envelope, self.id, name)
+        # Otherwise one party could pass off its own file, a pickle say, as the job's checkpoint.
+        if {(key.broker, key.name) for key in envelope.keys} != self.keys:
+            found = sorted(key.name for key in envelope.keys)
+            raise VerificationError(
+                f"{name} is sealed under {', '.join(found)}, and not under exactly "
+                f"{', '.join(sorted(key for _, key in self.keys))}: "
+                f"if that is who should have made it, pass keys={found}"
+            )
 
 
 class SealedFiles:
@@ -83,7 +101,7 @@ class SealedFiles:
         """
         file: io.BufferedReader | Writer
         if mode in ("rb", "r", "rt"):
-            file = open_reader(self.__read(path, self.__expected(keys), parse_id(id)))
+            file = open_reader(self.__read(path, self.__wanted(keys, id)))
         elif mode not in ("wb", "w", "wt"):
             raise InputError(f"a sealed file opens with mode rb, wb, r or w, and not {mode!r}")
         elif keys is not None or id is not None:
@@ -107,11 +125,11 @@ class SealedFiles:
         """
         from keyvouch import tensors
 
-        expected, pinned = self.__expected(keys), parse_id(id)
+        wanted = self.__wanted(keys, id)
         if Path(path).is_dir():
-            path = Path(path, tensors.model_file(self.__names_in(path, expected, pinned), path))
+            path = Path(path, tensors.model_file(self.__names_in(path, wanted), path))
         return tensors.load(
-            Path(path), framework, lambda file: open_reader(self.__read(file, expected, pinned))
+            Path(path), framework, lambda file: open_reader(self.__read(file, wanted))
         )
 
     def save_safetensors(
@@ -128,61 +146,48 @@ class SealedFiles:
             raise InputError("the job is closed and its keys are gone: use it inside its `with`")
         return self.__keys
 
-    def __expected(self, names: Iterable[str] | None) -> set[tuple[str, str]]:
-        """The brokers and names of the keys that a file must be sealed under."""
-        held = {(key.broker, key.name) for key in self.__held()}
-        if names is None:
-            return held
-        wanted, known = {names} if isinstance(names, str) else set(names), {n for _, n in held}
-        if not wanted or not wanted <= known:
-            raise InputError(f"keys={sorted(wanted)} must name some of the job's {sorted(known)}")
-        return {(broker, name) for broker, name in held if name in wanted}
+    def __wanted(self, names: Iterable[str] | None, id: str | None) -> _Wanted:
+        keys = {(key.broker, key.name) for key in self.__held()}
+        if names is not None:
+            given, known = {names} if isinstance(names, str) else set(names), {n for _, n in keys}
+            if not given or not given <= known:
+                raise InputError(
+                    f"keys={sorted(given)} must name some of the job's {sorted(known)}"
+                )
+            keys = {(broker, name) for broker, name in keys if name in given}
+        return _Wanted(keys, parse_id(id))
 
-    def __unlock(
-        self, envelope: Envelope, name: str, expected: set[tuple[str, str]], pinned: str | None
-    ) -> FileKey:
-        check_id(envelope, pinned, name)
+    def __unlock(self, envelope: Envelope, name: str, wanted: _Wanted) -> FileKey:
         if not envelope.keys:
             raise VerificationError(
                 f"{name} is sealed to recipients, which anyone can do: "
                 "a job reads only what is sealed under its keys"
             )
         key = envelope.open_with_keys(self.__held(), name)
-        # Otherwise one party could pass off its own file, a pickle say, as the job's checkpoint.
-        if {(each.broker, each.name) for each in envelope.keys} != expected:
-            found = sorted(each.name for each in envelope.keys)
-            raise VerificationError(
-                f"{name} is sealed under {', '.join(found)}, and not under exactly "
-                f"{', '.join(sorted(each for _, each in expected))}: "
-                f"if that is who should have made it, pass keys={found}"
-            )
+        wanted.check(envelope, name)
         return key
 
-    def __read(
-        self, file: StrPath, expected: set[tuple[str, str]], pinned: str | None
-    ) -> Plaintext:
+    def __read(self, file: StrPath, wanted: _Wanted) -> Plaintext:
         path = tree.absolute(file)
         if place := tree.locate(path, self.__directories):
-            return self.__directory(place, expected, pinned).open(place.member)
+            return self.__directory(place, wanted).open(place.member)
         source = Source(path, os.fspath(file))
         try:
             envelope = file_envelope(source)
-            key = self.__unlock(envelope, source.name, expected, pinned)
+            key = self.__unlock(envelope, source.name, wanted)
             return Plaintext(source, envelope.header.raw, key)
         except BaseException:
             source.close()
             raise
 
-    def __directory(
-        self, place: Place, expected: set[tuple[str, str]], pinned: str | None
-    ) -> Directory:
+    def __directory(self, place: Place, wanted: _Wanted) -> Directory:
         known = self.__directories.get(place.root)
         if known and known.is_current():
-            self.__unlock(known.envelope, place.root, expected, pinned)
+            wanted.check(known.envelope, place.root)
             return known
-        directory = Directory(place, partial(self.__unlock, expected=expected, pinned=pinned))
+        directory = Directory(place, partial(self.__unlock, wanted=wanted))
         # Swapping whole versions between two reads would mix old files with new ones.
-        if known and pinned is None and directory.envelope.header != known.envelope.header:
+        if known and wanted.id is None and directory.envelope.header != known.envelope.header:
             raise VerificationError(
                 f"{place.root} was replaced by another sealing after this job first read it: "
                 "to move on to a new one, pin it with id="
@@ -192,13 +197,11 @@ class SealedFiles:
         self.__directories[place.root] = directory
         return directory
 
-    def __names_in(
-        self, folder: StrPath, expected: set[tuple[str, str]], pinned: str | None
-    ) -> list[str]:
+    def __names_in(self, folder: StrPath, wanted: _Wanted) -> list[str]:
         place = tree.locate(tree.absolute(folder), self.__directories)
         if place is None:
             return [path.name for path in Path(folder).iterdir()]
-        members = self.__directory(place, expected, pinned).manifest.sizes
+        members = self.__directory(place, wanted).manifest.sizes
         parts = (member.rpartition("/") for member in members)
         return [name for parent, _, name in parts if parent == place.member]
 

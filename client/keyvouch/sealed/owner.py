@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from keyvouch.sealed import stream, transfer, tree
@@ -57,12 +58,19 @@ def seal(
             output.commit(replace=overwrite)
         return Info.of(envelope, size, authenticated=True)
 
-    _check_holds_only(target, _is_sealed_part(target), "is not part of a sealed directory")
+    def is_sealed(part: str) -> bool:
+        return sealed_kind(f"{target}/{part}") in (Kind.MANIFEST, Kind.MEMBER)
+
+    check_target = partial(
+        _check_holds_only, target, is_sealed, "is not part of a sealed directory"
+    )
+    check_target()
     manifest = Manifest.scan(path, name.rstrip("/"))
     with StagedTree(target, _PUBLIC_FOLDER) as staged:
         count, size = len(manifest.sizes), sum(manifest.sizes.values())
         envelope, key = new_envelope(Kind.MANIFEST, keys, recipients, files=count, size=size)
         _seal_tree(path, manifest, staged, envelope, key, Meter(progress, size))
+        check_target()
         staged.commit(replace=overwrite)
     return Info.of(envelope, None, authenticated=True)
 
@@ -146,7 +154,9 @@ def _unseal_tree(
     directory = Directory(place, unlock)
     directory.check_tree(allow_added=False)
     manifest = directory.manifest
-    _check_holds_only(target, manifest.sizes.__contains__, f"is not in {place.root}")
+    is_listed = manifest.sizes.__contains__
+    check_target = partial(_check_holds_only, target, is_listed, f"is not in {place.root}")
+    check_target()
     meter = Meter(progress, sum(manifest.sizes.values()))
     with StagedTree(target, _PRIVATE_EXECUTABLE) as staged:
         staged.add_folders(manifest.folders)
@@ -154,6 +164,7 @@ def _unseal_tree(
             plaintext = directory.open(member)
             with plaintext.source, staged.create(member, _mode(manifest, member)) as output:
                 transfer.decrypt(plaintext, output, meter)
+        check_target()
         staged.commit(replace=overwrite)
     return Info.of(directory.envelope, None, authenticated=True)
 
@@ -180,12 +191,11 @@ def _destination(source: str, dst: StrPath, *, is_folder: bool, overwrite: bool)
     return target
 
 
-def _is_sealed_part(root: Path) -> Callable[[str], bool]:
-    return lambda path: sealed_kind(f"{root}/{path}") in (Kind.MANIFEST, Kind.MEMBER)
-
-
 def _check_holds_only(target: Path, is_replaceable: Callable[[str], bool], otherwise: str) -> None:
-    """Even on request, replace a folder only if that deletes no unrelated file."""
+    """Even on request, replace a folder only if that deletes no unrelated file.
+
+    Checked before the work, to fail early, and after it, since the work may take hours.
+    """
     if target.exists():
         for path, entry in tree.walk(os.fspath(target)):
             if not entry.is_dir(follow_symlinks=False) and not is_replaceable(path):

@@ -1,5 +1,6 @@
 """A seekable file object over a sealed file."""
 
+import copy
 import errno
 import io
 import os
@@ -29,7 +30,7 @@ class _RawReader(io.RawIOBase):
         self._plaintext: Plaintext | None = plaintext
         self._position = 0
         self._cache: dict[int, bytes] = {}
-        self._failure: str | None = None
+        self._failure: Exception | None = None
 
     def readable(self) -> bool:
         return True
@@ -77,8 +78,8 @@ class _RawReader(io.RawIOBase):
             return 0
         try:
             count = self._read_whole_segments(plaintext, target) or self._copy(plaintext, target)
-        except VerificationError as error:
-            self._failure = str(error)
+        except (VerificationError, OSError) as error:
+            self._failure = copy.copy(error)  # without the traceback, which holds the buffer
             raise
         self._position += count
         return count
@@ -106,7 +107,7 @@ class _RawReader(io.RawIOBase):
 
     def _intact(self) -> Plaintext:
         if self._failure:
-            raise VerificationError(self._failure)
+            raise copy.copy(self._failure)
         if self._plaintext is None:
             raise ValueError("I/O operation on closed file")
         return self._plaintext

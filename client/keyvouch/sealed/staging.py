@@ -21,7 +21,7 @@ _FEW_FILES = 64
 class Output:
     """A file being written, at any offsets and from any threads."""
 
-    def __init__(self, descriptor: int, name: Path | str) -> None:
+    def __init__(self, descriptor: int, name: Path) -> None:
         self._descriptor = descriptor
         self._name = name
 
@@ -54,16 +54,16 @@ class Output:
 class StagedFile(Output):
     """Nameless where the file system allows, so that even a killed process leaves nothing."""
 
-    def __init__(self, path: Path, mode: int) -> None:
+    def __init__(self, path: Path, mode: int, name: Path | None = None) -> None:
         self.path = path
         self._process = os.getpid()
-        with _blaming(path):
+        with _blaming(name or path):
             self._staging = files.staging_path(_first_missing(path))
             descriptor = _open_nameless(self._staging.parent, mode)
             self._named = descriptor is None
             if descriptor is None:
                 descriptor = os.open(self._staging, _CREATE, mode)
-        super().__init__(descriptor, path)
+        super().__init__(descriptor, name or path)
 
     def close(self) -> None:
         """Discard the file, unless it was committed."""
@@ -98,7 +98,7 @@ class _HeldFile(StagedFile):
 
     def __exit__(self, *failure: object) -> None:
         if failure[0] is None:
-            with _blaming(self.path):
+            with _blaming(self._name):
                 os.fsync(self._descriptor)
 
 
@@ -125,11 +125,15 @@ class StagedTree(ExitStack):
 
     def create(self, path: str, mode: int) -> Output:
         if len(self._held) < _FEW_FILES:
-            self._held.append(_HeldFile(self._root / path, mode))
+            self._held.append(_HeldFile(self._root / path, mode, self._path / path))
             self.callback(self._held[-1].close)
             return self._held[-1]
         self._unsynced = True
-        return Output(os.open(self._prefix + path, _CREATE, mode), self._path)
+        try:
+            return Output(os.open(self._prefix + path, _CREATE, mode), self._path)
+        except OSError as error:
+            error.filename = os.fspath(self._path / path)
+            raise
 
     def commit(self, *, replace: bool) -> None:
         with _blaming(self._path):

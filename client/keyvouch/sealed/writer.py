@@ -105,14 +105,20 @@ class Writer(io.BufferedWriter):
 
     def __init__(self, output: StagedFile, header: bytes, key: FileKey) -> None:
         self._raw = _RawWriter(output, header, key)
-        super().__init__(self._raw, _BUFFER_BYTES)
         self._outer_error = sys.exception()
         self._in_block = False
         self._skip_close = False
         self._settled = False  # the caller knows how it ended
+        super().__init__(self._raw, _BUFFER_BYTES)
         _writers.add(self)
 
+    @property
+    def closed(self) -> bool:
+        # A wrapper skips close() on a closed file, and would hide that the write was abandoned.
+        return self._settled
+
     def __enter__(self) -> Self:
+        self._raw.live_sink()
         self._in_block = True
         return self
 
@@ -148,12 +154,12 @@ class Writer(io.BufferedWriter):
     def _commit(self) -> None:
         if self._settled:
             return
-        self._settled = True
         try:
             self._raw.live_sink()
             self.flush()
             self._raw.commit()
         finally:
+            self._settled = True
             self.abandon("closing it failed")
 
     def _dealloc_warn(self, _: object) -> None:
@@ -161,7 +167,7 @@ class Writer(io.BufferedWriter):
         self._skip_close = True
 
     def __del__(self) -> None:
-        if not self.closed:
+        if not self._raw.closed:
             self.abandon("it was never closed")
             logging.getLogger("keyvouch").warning(
                 "%r was not saved: it was never closed", os.fspath(self._raw.output.path)
