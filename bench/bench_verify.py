@@ -57,28 +57,29 @@ def known_machine(machine, trust):
     assert all(gpu.rims_match for gpu in first.devices)
     store = {item.slot: [item.body] for part in first.parts for item in part.collateral}
     storing = replace(trust, stored=lambda slot: store.get(slot, ()))
-    requests = [request(machine) for _ in range(2 * WARM_ROUNDS)]
-    algorithm, keys = (
-        ec.ECDSA(hashes.SHA384()),
-        [ec.generate_private_key(ec.SECP384R1()) for _ in range(9)],
-    )
+    return [
+        against_floor(machine, trust, "collateral brought"),
+        against_floor(machine, storing, "collateral brought and stored"),
+    ]
+
+
+def against_floor(machine, trust, label):
+    requests = iter([request(machine) for _ in range(WARM_ROUNDS)])
+    algorithm = ec.ECDSA(hashes.SHA384())
+    keys = [ec.generate_private_key(ec.SECP384R1()) for _ in range(9)]
     signed = [(key.public_key(), key.sign(b"message", algorithm)) for key in keys]
     seconds = medians(
         WARM_ROUNDS,
-        brought=lambda: verify_machine(requests.pop(), trust),
+        ours=lambda: verify_machine(next(requests), trust),
         floor=lambda: [key.verify(signature, b"message", algorithm) for key, signature in signed],
-        stored=lambda: verify_machine(requests.pop(), storing),
     )
-    return [
-        Row(
-            f"Verify SNP + 8 known GPUs, {label}",
-            f"{seconds[name] * 1e3:.2f} ms",
-            f"nine P-384 checks: {seconds['floor'] * 1e3:.2f} ms",
-            f"{seconds[name] / seconds['floor']:.2f}x the time",
-            "at most 1.3x",
-        )
-        for name, label in (("brought", "all collateral brought"), ("stored", "brought and stored"))
-    ]
+    return Row(
+        f"Verify SNP + 8 known GPUs, {label}",
+        f"{seconds['ours'] * 1e3:.2f} ms",
+        f"nine P-384 checks: {seconds['floor'] * 1e3:.2f} ms",
+        f"{seconds['ours'] / seconds['floor']:.2f}x the time",
+        "at most 1.3x",
+    )
 
 
 def new_gpus(machine, trust, folder):

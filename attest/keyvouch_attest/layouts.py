@@ -1,11 +1,14 @@
 """The files that each kind of evidence consists of, and how large each may be."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 KIB = 1 << 10
 MOST_ATTACHMENTS = 32
 REPORT_FILE, REPORT_BYTES = "report.bin", 64 * KIB
+
+_IN_FOLDER = re.compile(r"([a-z]+)/(?!\.)[^/\\\0-\x1f]{1,128}\.der")
 
 
 @dataclass(frozen=True)
@@ -16,12 +19,10 @@ class Layout:
 
     def limit(self, name: str) -> int | None:
         """None for a name that does not belong, which includes any that leaves its folder."""
-        folder, slash, file = name.partition("/")
-        if not slash:
+        if "/" not in name:
             return self.files.get(name)
-        plain = file.endswith(".der") and file.isprintable() and not {"/", "\\"}.intersection(file)
-        hidden_or_long = file.startswith(".") or len(file) > 128
-        return self.files.get(f"{folder}/*.der") if plain and not hidden_or_long else None
+        match = _IN_FOLDER.fullmatch(name)
+        return self.files.get(f"{match[1]}/*.der") if match else None
 
 
 # In the order that a folder is tried: SNP evidence has a chain.pem too.

@@ -30,13 +30,21 @@ def verify_within(part: Part, inquiry: Inquiry) -> Verified:
     if len(part.attachments) > MOST_ATTACHMENTS:
         message = f"a part has more than {MOST_ATTACHMENTS} attachments"
         raise refusal("evidence.too_large", message, len(part.attachments))
-    layout = LAYOUTS[part.kind]
-    for name, body in part.attachments.items():
-        limit = layout.limit(name)
-        if limit is None:
-            message = f"{part.kind} evidence has no such attachment"
-            raise refusal("evidence.unknown_attachment", message, repr(name))
+    names = tuple(part.attachments)
+    limits = inquiry.once(("limits", part.kind, names), _limits, part.kind, names)
+    for (name, body), limit in zip(part.attachments.items(), limits, strict=True):
         if len(body) > limit:
             message = f"{clipped(name)} is over the limit of {limit:,} bytes"
             raise refusal("evidence.too_large", message, len(body))
     return _VERIFIERS[part.kind](part, inquiry)
+
+
+def _limits(kind: str, names: tuple[str, ...]) -> list[int]:
+    limits = []
+    for name in names:
+        limit = LAYOUTS[kind].limit(name)
+        if limit is None:
+            message = f"{kind} evidence has no such attachment"
+            raise refusal("evidence.unknown_attachment", message, repr(name))
+        limits.append(limit)
+    return limits

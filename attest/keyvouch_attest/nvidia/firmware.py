@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from keyvouch_attest.nvidia.device import SWITCH, Device
 from keyvouch_attest.nvidia.report import Field, Report
+from keyvouch_attest.pki.inquiry import Inquiry
 
 _BOARD = (Field.PROJECT, Field.PROJECT_SKU, Field.CHIP_SKU)
+_EVERY_FIELD = tuple(map(int, Field))
 _GPUS_PER_SWITCH = 8
 
 
@@ -28,8 +30,11 @@ class Firmware:
         return self.feature_flag or (None if self.protected_pcie is None else "SPT")
 
 
-def read_firmware(report: Report, device: Device) -> Firmware:
-    return _of_switch(report) if device.architecture == SWITCH else _of_gpu(report, device)
+def read_firmware(report: Report, device: Device, inquiry: Inquiry) -> Firmware:
+    if device.architecture == SWITCH:
+        return _of_switch(report)
+    question = ("firmware", device.family, *map(report.fields.get, _EVERY_FIELD))
+    return inquiry.once(question, _of_gpu, report, device)
 
 
 def _of_switch(report: Report) -> Firmware:

@@ -1,20 +1,23 @@
 """Choosing, among the brought and stored bodies of a RIM, the one that a device is judged by."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import Collateral, NotGenuine
+from keyvouch_attest.nvidia.firmware import Firmware
 from keyvouch_attest.nvidia.ocsp import Standing, Statuses
 from keyvouch_attest.nvidia.report import Field, Report
 from keyvouch_attest.nvidia.rim import RIM_ROOT, Rim, rim_slot, verify_rim
 from keyvouch_attest.pki.inquiry import Inquiry
 
+_FILES = {"driver": "driver-rim.xml", "VBIOS": "vbios-rim.xml"}
 _MISMATCH = "nvidia.rim_mismatch"
 _NVDEC0_INDEX, _NVDEC0_DISABLED = 35, b"\x55"
 
 
-class Wanted(NamedTuple):
+class _Wanted(NamedTuple):
     label: str  # "driver" or "VBIOS"
     id: str
     products: tuple[str, ...]
@@ -24,21 +27,21 @@ class Wanted(NamedTuple):
         return rim.version == self.version and rim.product in self.products
 
 
-class Candidate(NamedTuple):
+class _Candidate(NamedTuple):
     rim: Rim
     body: bytes
     brought: bool
 
 
 class _Judged(NamedTuple):
-    candidate: Candidate
+    candidate: _Candidate
     failure: Reason | None
     standing: Standing
 
 
 @dataclass
 class Findings:
-    """All that a device's collateral has shown so far."""
+    """How a device stands against its RIMs. Devices that stand alike share one: never change it."""
 
     revocations: list[Reason] = field(default_factory=list)
     unchecked: list[Reason] = field(default_factory=list)
@@ -46,32 +49,103 @@ class Findings:
     failures: list[Reason] = field(default_factory=list)
     roots: set[str] = field(default_factory=set)
     matched: list[Rim] = field(default_factory=list)
-
-    def add(self, standing: Standing) -> None:
-        self.revocations += standing.revocations
-        self.unchecked += standing.unchecked
-        self.collateral += standing.collateral
+    match: bool | None = None
 
 
-def stored_candidates(wanted: Wanted, simulated: bool, inquiry: Inquiry) -> list[Candidate]:
-    # What a simulator has signed must not turn a real device's result into a simulated one.
-    roots = (RIM_ROOT, *sorted(inquiry.simulator_roots)) if simulated else (RIM_ROOT,)
+class Shelf:
+    """Every authentic, current body of the RIMs that one firmware needs."""
+
+    def __init__(
+        self, files: Mapping[str, bytes], firmware: Firmware, simulated: bool, inquiry: Inquiry
+    ) -> None:
+        self._inquiry = inquiry
+        brought = {
+            label: _brought(files[name], inquiry) for label, name in _FILES.items() if name in files
+        }
+        # What a simulator has signed must not turn a real device's result into a simulated one.
+        roots = (RIM_ROOT, *sorted(inquiry.simulator_roots)) if simulated else (RIM_ROOT,)
+        self._choices = {}
+        for wanted in _wanted(firmware):
+            own = [brought[wanted.label]] if wanted.label in brought else []
+            stored = [
+                candidate
+                for root in roots
+                for product in wanted.products
+                for candidate in _stored(rim_slot(root, product, wanted.version), inquiry)
+            ]
+            others = [each for each in stored if not own or each.body != own[0].body]
+            self._choices[wanted] = others + own
+        rims = [each.rim for candidates in self._choices.values() for each in candidates]
+        subjects = [subject for rim in rims for subject in rim.subjects]
+        self.all_brought = all(wanted.label in brought for wanted in self._choices)
+        self.issuers = {subject.issuer.id: subject.issuer for subject in subjects}
+        self._slots = {subject.slot for subject in subjects}
+        self._blocks = {index + 1 for rim in rims for index in rim.references}
+
+    @classmethod
+    def of(
+        cls, files: Mapping[str, bytes], firmware: Firmware, simulated: bool, inquiry: Inquiry
+    ) -> Self:
+        digests = [
+            inquiry.digest(files[name]) if name in files else None for name in _FILES.values()
+        ]
+        question = ("shelf", firmware, simulated, *digests)
+        return inquiry.once(question, cls, files, firmware, simulated, inquiry)
+
+    def judge(self, report: Report, statuses: Statuses) -> Findings:
+        question = (
+            self,
+            report.fields.get(Field.NVDEC0_STATUS),
+            *map(report.measurements.get, self._blocks),
+            *map(statuses.brought_about, self._slots),
+        )
+        return self._inquiry.once(question, self._judge, report, statuses)
+
+    def _judge(self, report: Report, statuses: Statuses) -> Findings:
+        findings = Findings()
+        for wanted, candidates in self._choices.items():
+            _choose(wanted, candidates, report, statuses, findings)
+        _check_overlap(findings)
+        complete = len(findings.matched) == len(self._choices)
+        findings.match = False if findings.failures else complete or None
+        # The RIMs' chains share their CAs.
+        findings.collateral = list({id(item): item for item in findings.collateral}.values())
+        return findings
+
+
+def _wanted(firmware: Firmware) -> list[_Wanted]:
+    vbios = _Wanted("VBIOS", firmware.vbios_rim_id, firmware.products, firmware.vbios_version)
+    if firmware.driver_rim_id is None or firmware.driver_version is None:
+        return [vbios]
+    version = firmware.driver_version.upper()
+    return [_Wanted("driver", firmware.driver_rim_id, firmware.products, version), vbios]
+
+
+def _brought(body: bytes, inquiry: Inquiry) -> _Candidate:
+    """A stored copy stands in for it, or endless re-encodings of one RIM would each be kept."""
+    rim = verify_rim(body, inquiry)
+    copies = (each for each in _stored(rim.slot, inquiry) if each.rim.content == rim.content)
+    return next(copies, _Candidate(rim, body, brought=True))._replace(brought=True)
+
+
+def _stored(slot: str, inquiry: Inquiry) -> list[_Candidate]:
     candidates = []
-    for root in roots:
-        for product in wanted.products:
-            slot = rim_slot(root, product, wanted.version)
-            for body in inquiry.stored(slot):
-                try:
-                    rim = verify_rim(body, inquiry)
-                except NotGenuine:
-                    continue
-                if rim.slot == slot:
-                    candidates.append(Candidate(rim, body, brought=False))
+    for body in inquiry.stored(slot):
+        try:
+            rim = verify_rim(body, inquiry)
+        except NotGenuine:
+            continue
+        if rim.slot == slot:
+            candidates.append(_Candidate(rim, body, brought=False))
     return candidates
 
 
-def judge(
-    wanted: Wanted, candidates: list[Candidate], report: Report, statuses: Statuses, into: Findings
+def _choose(
+    wanted: _Wanted,
+    candidates: list[_Candidate],
+    report: Report,
+    statuses: Statuses,
+    into: Findings,
 ) -> None:
     usable: list[_Judged] = []
     revoked: list[_Judged] = []
@@ -90,8 +164,8 @@ def judge(
         into.unchecked.append(Reason("nvidia.rim_missing", f"no current RIM {wanted.id}"))
         return
     best = min(usable, key=lambda judged: _rank(wanted, judged))
-    into.add(best.standing)
-    into.collateral.append(_keep(best.candidate))
+    into.unchecked += best.standing.unchecked
+    into.collateral += [*best.standing.collateral, _keep(best.candidate)]
     into.roots.add(best.candidate.rim.root)
     if best.failure:
         into.failures.append(best.failure)
@@ -99,7 +173,7 @@ def judge(
         into.matched.append(best.candidate.rim)
 
 
-def check_overlap(findings: Findings) -> None:
+def _check_overlap(findings: Findings) -> None:
     if len(findings.matched) == 2:
         driver, vbios = findings.matched
         if both := driver.references.keys() & vbios.references.keys():
@@ -107,24 +181,23 @@ def check_overlap(findings: Findings) -> None:
             findings.failures.append(Reason(_MISMATCH, message, ", ".join(map(str, sorted(both)))))
 
 
-def _rank(wanted: Wanted, judged: _Judged) -> tuple[bool, bool, bool, bool, bool, bytes]:
-    """Least is best. A stored body goes before a brought copy, so copies are not stored again."""
-    rim, _, brought = judged.candidate
+def _rank(wanted: _Wanted, judged: _Judged) -> tuple[bool, bool, bool, bool, bytes]:
+    """Least is best. The order is total, so that a replay chooses the same body."""
+    rim = judged.candidate.rim
     return (
         judged.failure is not None,
         not wanted.fits(rim),
         bool(judged.standing.unchecked),
         rim.root != RIM_ROOT,
-        brought,
         rim.content,
     )
 
 
-def _keep(candidate: Candidate) -> Collateral:
+def _keep(candidate: _Candidate) -> Collateral:
     return Collateral(candidate.rim.slot, candidate.body, candidate.rim.issued_at, permanent=True)
 
 
-def _failure(wanted: Wanted, rim: Rim, report: Report) -> Reason | None:
+def _failure(wanted: _Wanted, rim: Rim, report: Report) -> Reason | None:
     if not wanted.fits(rim):
         message = f"the {wanted.label} RIM is not for {wanted.products[0]} {wanted.version}"
         return Reason(_MISMATCH, message, found=f"{rim.product} {rim.version}")

@@ -1,7 +1,7 @@
 """NVIDIA's OCSP responses: who signed each, and what they say together of a certificate."""
 
 import hashlib
-from collections import defaultdict
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -20,7 +20,7 @@ from keyvouch_attest.pki.certificates import Certificate, Role
 from keyvouch_attest.pki.der import verifies
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import parsing, refusal
-from keyvouch_attest.pki.revocation import Heard, Status, Word, revocation, weigh
+from keyvouch_attest.pki.revocation import Status, Word, revocation, weigh
 
 _RULE = "nvidia.ocsp_signature"
 _RESPONDER = Role("nvidia.ocsp_", "an OCSP responder's chain", pinned=())
@@ -73,23 +73,31 @@ class Statuses:
         skip_strangers: bool,
     ) -> None:
         self._inquiry = inquiry
-        self._brought: dict[str, list[Heard]] = defaultdict(list)
+        self._bodies: dict[bytes, tuple[_Response, bytes]] = {}  # by digest
+        self._about: dict[str, tuple[bytes, ...]] = {}  # digests, by slot
         for body in bodies:
-            if response := _verify(body, issuers, inquiry):
-                for slot, word in response.words:
-                    self._brought[slot].append((word, body))
+            digest = inquiry.digest(body)
+            if response := _verify(body, digest, issuers):
+                self._bodies[digest] = (response, body)
+                for slot, _ in response.words:
+                    self._about[slot] = (*self._about.get(slot, ()), digest)
             elif not skip_strangers:
                 raise refusal(_RULE, "an OCSP response is from no CA in this device's chains")
+
+    def brought_about(self, slot: str) -> tuple[bytes, ...] | None:
+        return self._about.get(slot)
 
     def of(self, chain: Sequence[Subject], what: str) -> Standing:
         standing, unknown = Standing([], [], []), []
         for subject in chain:
-            heard = self._stored(subject) + self._brought[subject.slot]
-            status, collateral = weigh(subject.slot, heard, self._inquiry)
+            question = (subject.slot, self._about.get(subject.slot))
+            status, collateral = self._inquiry.once(question, self._weigh, subject)
             standing.collateral.extend(collateral)
+            if status is Status.GOOD:
+                continue
             if status is Status.UNKNOWN:
                 unknown.append(subject.name)
-            elif status is not Status.GOOD:
+            else:
                 reason = revocation("nvidia.revoked", status, subject.name, subject.serial)
                 standing.revocations.append(reason)
         if unknown:
@@ -97,26 +105,32 @@ class Statuses:
             standing.unchecked.append(Reason("nvidia.ocsp_missing", message))
         return standing
 
-    def _stored(self, subject: Subject) -> list[Heard]:
-        heard: list[Heard] = []
+    def _weigh(self, subject: Subject) -> tuple[Status, list[Collateral]]:
+        responses = []
         for body in self._inquiry.stored(subject.slot):
             try:
-                response = _verify(body, {subject.issuer.id: subject.issuer}, self._inquiry)
+                digest = self._inquiry.digest(body)
+                if response := _verify(body, digest, {subject.issuer.id: subject.issuer}):
+                    responses.append((response, body))
             except NotGenuine:
                 continue
-            if response:
-                heard += [(word, body) for slot, word in response.words if slot == subject.slot]
-        return heard
+        responses += [self._bodies[digest] for digest in self._about.get(subject.slot, ())]
+        heard = [
+            (word, body)
+            for response, body in responses
+            for slot, word in response.words
+            if slot == subject.slot
+        ]
+        return weigh(subject.slot, heard, self._inquiry)
 
 
 def _slot(issuer: Certificate, serial: int) -> str:
-    return f"nvidia-ocsp/{issuer.root}/{issuer.id[:32]}/{serial:x}"
+    return sys.intern(f"nvidia-ocsp/{issuer.root}/{issuer.id[:32]}/{serial:x}")
 
 
-def _verify(body: bytes, issuers: Mapping[str, Certificate], inquiry: Inquiry) -> _Response | None:
+def _verify(body: bytes, digest: bytes, issuers: Mapping[str, Certificate]) -> _Response | None:
     """None if it speaks for none of these issuers, so that nothing here can verify it."""
-    key = inquiry.digest(body)
-    known = _responses.get(key)
+    known = _responses.get(digest)
     if known and known.issuer_id in issuers:
         return known
     with parsing(_RULE, "an OCSP response"):
@@ -135,7 +149,9 @@ def _verify(body: bytes, issuers: Mapping[str, Certificate], inquiry: Inquiry) -
             for answer in answers
             if _is_about(answer, issuer)
         )
-        return _responses.put(key, sha256(parsed.tbs_response_bytes), _Response(issuer.id, words))
+        return _responses.put(
+            digest, sha256(parsed.tbs_response_bytes), _Response(issuer.id, words)
+        )
 
 
 @asn1.sequence

@@ -6,18 +6,14 @@ from typing import Any
 
 from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import NotGenuine, Part, Verified
-from keyvouch_attest.nvidia import matching
 from keyvouch_attest.nvidia.device import SWITCH, Device, verify_device
 from keyvouch_attest.nvidia.firmware import Firmware, read_firmware
-from keyvouch_attest.nvidia.matching import Candidate, Findings, Wanted
-from keyvouch_attest.nvidia.ocsp import Statuses
+from keyvouch_attest.nvidia.matching import Findings, Shelf
+from keyvouch_attest.nvidia.ocsp import Standing, Statuses
 from keyvouch_attest.nvidia.report import Field, Report, parse_report
-from keyvouch_attest.nvidia.rim import verify_rim
 from keyvouch_attest.pki.der import verifies_pair
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import refusal
-
-_RIM_FILES = {"driver": "driver-rim.xml", "VBIOS": "vbios-rim.xml"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +45,9 @@ def verify_nvidia(part: Part, inquiry: Inquiry) -> VerifiedNvidia:
             raise refusal("nvidia.certificate_missing", "the device's chain.pem is missing")
         device = verify_device(part.attachments["chain.pem"], inquiry)
         _check_report(report, device)
-        firmware = read_firmware(report, device)
+        firmware = read_firmware(report, device, inquiry)
         # 3. Nothing is revoked; and the measurements, against the RIMs.
-        findings = _weigh_collateral(part.attachments, report, device, firmware, inquiry)
+        chain, rims = _weigh_collateral(part.attachments, report, device, firmware, inquiry)
     except NotGenuine as error:
         rim_failed = any(rule.startswith("nvidia.rim_") for rule in error.rules)
         error.claims = _claims(report, device, firmware) | {
@@ -59,21 +55,20 @@ def verify_nvidia(part: Part, inquiry: Inquiry) -> VerifiedNvidia:
             "simulated": device is not None and device.root in inquiry.simulator_roots,
         }
         raise
-    complete = len(findings.matched) == (1 if firmware.driver_version is None else 2)
     return VerifiedNvidia(
         identity=device.pdi,
         nonce=report.nonce,
-        simulator_roots=inquiry.simulator_roots & findings.roots,
-        unchecked=tuple(findings.unchecked),
-        collateral=tuple(findings.collateral),
+        simulator_roots=inquiry.simulator_roots & {device.root, *rims.roots},
+        unchecked=(*chain.unchecked, *rims.unchecked),
+        collateral=(*chain.collateral, *rims.collateral),
         is_switch=device.architecture == SWITCH,
         architecture=device.architecture,
         driver_version=firmware.driver_version,
         vbios_version=firmware.vbios_version,
         mode=firmware.mode,
         fwid_checked=Field.FWID in report.fields,
-        rims_match=False if findings.failures else complete or None,
-        rim_failures=tuple(findings.failures),
+        rims_match=rims.match,
+        rim_failures=tuple(rims.failures),
         report=report,
         device=device,
         firmware=firmware,
@@ -91,45 +86,20 @@ def _check_report(report: Report, device: Device) -> None:
 
 def _weigh_collateral(
     files: Mapping[str, bytes], report: Report, device: Device, firmware: Firmware, inquiry: Inquiry
-) -> Findings:
-    brought = {
-        label: [Candidate(verify_rim(files[name], inquiry), files[name], brought=True)]
-        for label, name in _RIM_FILES.items()
-        if name in files
-    }
-    simulated = device.root in inquiry.simulator_roots
-    choices = {
-        wanted: matching.stored_candidates(wanted, simulated, inquiry)
-        + brought.get(wanted.label, [])
-        for wanted in _wanted(firmware)
-    }
-    chains = [device.subjects, *(each.rim.subjects for group in choices.values() for each in group)]
+) -> tuple[Standing, Findings]:
+    shelf = Shelf.of(files, firmware, device.root in inquiry.simulator_roots, inquiry)
     statuses = Statuses(
         [body for name, body in files.items() if name.startswith("ocsp/")],
-        {subject.issuer.id: subject.issuer for chain in chains for subject in chain},
+        {subject.issuer.id: subject.issuer for subject in device.subjects} | shelf.issuers,
         inquiry,
         # A response for the chain of a RIM that is absent can be neither verified nor used.
-        skip_strangers=any(wanted.label not in brought for wanted in choices),
+        skip_strangers=not shelf.all_brought,
     )
-    findings = Findings(roots={device.root})
-    findings.add(statuses.of(device.subjects, "the device's chain"))
-    for wanted, candidates in choices.items():
-        matching.judge(wanted, candidates, report, statuses, findings)
-    matching.check_overlap(findings)
-    # The RIMs' chains share their CAs.
-    findings.collateral = list({(c.slot, id(c.body)): c for c in findings.collateral}.values())
-    if findings.revocations:
-        revoking = (item for item in findings.collateral if item.revokes)
-        raise NotGenuine(dict.fromkeys(findings.revocations), collateral=revoking)
-    return findings
-
-
-def _wanted(firmware: Firmware) -> list[Wanted]:
-    vbios = Wanted("VBIOS", firmware.vbios_rim_id, firmware.products, firmware.vbios_version)
-    if firmware.driver_rim_id is None or firmware.driver_version is None:
-        return [vbios]
-    version = firmware.driver_version.upper()
-    return [Wanted("driver", firmware.driver_rim_id, firmware.products, version), vbios]
+    chain, rims = statuses.of(device.subjects, "the device's chain"), shelf.judge(report, statuses)
+    if chain.revocations or rims.revocations:
+        revoking = (item for item in chain.collateral + rims.collateral if item.revokes)
+        raise NotGenuine(dict.fromkeys(chain.revocations + rims.revocations), collateral=revoking)
+    return chain, rims
 
 
 def _claims(report: Report, device: Device | None, firmware: Firmware | None) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class Role:
     def check_dates(self, validity: Validity, inquiry: Inquiry) -> None:
         if inquiry.now not in validity:
             message = (
-                f"{self.what} has expired on {validity.end.isoformat()}"
+                f"{self.what} expired on {validity.end.isoformat()}"
                 if inquiry.now > validity.end
                 else f"{self.what} is not valid until {validity.start.isoformat()}"
             )

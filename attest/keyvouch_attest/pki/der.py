@@ -10,14 +10,20 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
+from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 from cryptography.hazmat.primitives.serialization import load_der_public_key
+
+from keyvouch_attest.pki.cache import Cache
 
 _SHA384 = hashes.SHA384()
 _ECDSA = ec.ECDSA(_SHA384)
 _PSS = padding.PSS(padding.MGF1(_SHA384), salt_length=48)
 _PEM = re.compile(rb"-----BEGIN [A-Z0-9 ]+-----([^-]*)-----END [A-Z0-9 ]+-----")
 _MOST_ITEMS = 8
+
+# A loaded key takes 2 kB, sixteen times its encoding. A larger fleet loads its keys on each use.
+_keys: Cache[PublicKeyTypes] = Cache(16_384)
 
 
 @asn1.sequence
@@ -64,12 +70,13 @@ def split(data: bytes) -> list[bytes]:
     return items
 
 
-def verifies(key: bytes, signature: bytes, message: bytes) -> bool:
-    """Check ECDSA P-384 or RSA-PSS, with SHA-384. The key decides which, never the message.
+def _load_key(key: bytes) -> PublicKeyTypes:
+    return _keys.get(key) or _keys.put(key, key, load_der_public_key(key))
 
-    Keys are kept as SubjectPublicKeyInfo, a sixteenth of the memory that a loaded one takes.
-    """
-    loaded = load_der_public_key(key)
+
+def verifies(key: bytes, signature: bytes, message: bytes) -> bool:
+    """Check ECDSA P-384 or RSA-PSS, with SHA-384. The key decides which, never the message."""
+    loaded = _load_key(key)
     try:
         if isinstance(loaded, ec.EllipticCurvePublicKey) and loaded.curve.name == "secp384r1":
             loaded.verify(signature, message, _ECDSA)

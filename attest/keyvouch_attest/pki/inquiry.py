@@ -1,30 +1,40 @@
 """What the parts of one machine share while they are verified."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
+from typing import Any, TypeVar, TypeVarTuple
 
 from keyvouch_attest.evidence import Trust
 from keyvouch_attest.framing import sha256
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 _CLOCK_SKEW = timedelta(seconds=30)
 
 
 class Inquiry:
-    """One verification, on one thread. Eight GPUs read and hash their common collateral once."""
+    """One verification, on one thread. Eight GPUs hash and weigh their common collateral once."""
 
     def __init__(self, trust: Trust) -> None:
         self.now = trust.now
         self.latest_issue = trust.now + _CLOCK_SKEW  # a vendor's clock may run ahead of ours
         self.simulator_roots = trust.simulator_roots
         self._read = trust.stored
-        self._stored: dict[str, Sequence[bytes]] = {}
+        self._answers: dict[Hashable, Any] = {}
         self._digests: dict[tuple[int, bytes], tuple[bytes, bytes]] = {}
 
+    def once(
+        self, question: Hashable, work: Callable[[*Arguments], T], *arguments: *Arguments
+    ) -> T:
+        """The answer that another part has had, if any. `question` must cover all of its inputs."""
+        answer: T | None = self._answers.get(question)
+        if answer is None:
+            answer = self._answers[question] = work(*arguments)
+        return answer
+
     def stored(self, slot: str) -> Sequence[bytes]:
-        bodies = self._stored.get(slot)
-        if bodies is None:
-            bodies = self._stored[slot] = self._read(slot)
-        return bodies
+        return self.once(slot, self._read, slot)
 
     def digest(self, body: bytes) -> bytes:
         # Comparing is some twenty times faster than hashing, even for a dictionary.

@@ -69,7 +69,8 @@ def revocation(rule: str, status: Status, name: str, serial: int) -> Reason:
 def _later(first: Heard | None, second: Heard) -> Heard:
     if first is None:
         return second
-    return max(first, second, key=lambda item: (item[0].issued_at, item[0].status))
+    old, new = first[0], second[0]
+    return second if (new.issued_at, new.status) > (old.issued_at, old.status) else first
 
 
 def _keep(slot: str, item: Heard) -> Collateral:

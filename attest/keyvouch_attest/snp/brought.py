@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from uuid import UUID
 
-from keyvouch_attest.pki.der import split
-from keyvouch_attest.pki.refusals import parsing, refusal
+from keyvouch_attest.pki.refusals import refusal
 
 _ENTRY = struct.Struct("<16sII")
-_MOST_ENTRIES, _MOST_CERTIFICATES = 16, 4
+_MOST_ENTRIES = 16
 _FILE_BY_GUID = {
     UUID("63da758d-e664-4564-adc5-f4b93be8accd").bytes: "vcek.der",
     UUID("a8074bc2-a25a-483e-aae6-39c045a0b8a1").bytes: "vlek.der",
@@ -21,6 +20,8 @@ _FILE_BY_GUID = {
 
 @dataclass(frozen=True)
 class Brought:
+    """Files and table entries, each PEM or DER."""
+
     leaves: tuple[bytes, ...]
     authorities: tuple[bytes, ...]
     crls: tuple[bytes, ...]
@@ -32,25 +33,13 @@ def gather(attachments: Mapping[str, bytes], signing_key: str) -> Brought:
     # A host may list both of its keys, but has room for the chain of only one.
     used = (leaf_file, "chain.pem", "crl.der")
     files += [item for item in _table(attachments.get("auxblob.bin", b"")) if item[0] in used]
-    leaves = _certificates(files, "vcek.der", "vlek.der")
-    authorities = _certificates(files, "chain.pem")
+    leaves = tuple(body for name, body in files if name in ("vcek.der", "vlek.der"))
+    authorities = tuple(body for name, body in files if name == "chain.pem")
     if not leaves or not authorities:
         what = "AMD's chain" if leaves else f"the {signing_key.upper()}"
         place = "chain.pem" if leaves else leaf_file
         raise refusal("snp.certificate_missing", f"{what} is in neither {place} nor auxblob.bin")
     return Brought(leaves, authorities, tuple(body for name, body in files if name == "crl.der"))
-
-
-def _certificates(files: list[tuple[str, bytes]], *names: str) -> tuple[bytes, ...]:
-    ders = []
-    for name, body in files:
-        if name in names:
-            with parsing("snp.chain", f"a certificate ({name})"):
-                ders += split(body)
-    distinct = tuple(dict.fromkeys(ders))
-    if len(distinct) > _MOST_CERTIFICATES:
-        raise refusal("snp.chain", "there are too many certificates", len(distinct))
-    return distinct
 
 
 def _table(blob: bytes) -> Iterator[tuple[str, bytes]]:

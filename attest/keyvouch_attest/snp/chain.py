@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from cryptography.hazmat import asn1
 
 from keyvouch_attest.evidence import NotGenuine
-from keyvouch_attest.framing import digest
+from keyvouch_attest.framing import digest, sha256
 from keyvouch_attest.pki.cache import FLEET, SHARED, Cache
 from keyvouch_attest.pki.certificates import Certificate, Role, Validity, is_self_issued
+from keyvouch_attest.pki.der import split
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import clipped, parsing, refusal
 from keyvouch_attest.snp.products import PRODUCTS, Product
@@ -19,6 +20,7 @@ _ARC = "1.3.6.1.4.1.3704.1"
 _PRODUCT, _HARDWARE_ID, _CSP_ID = f"{_ARC}.2", f"{_ARC}.4", f"{_ARC}.5"
 _TCB_ARCS = {"bootloader": 1, "tee": 2, "snp": 3, "microcode": 8, "fmc": 9}
 _CHIP_ID_BYTES = 64
+_MOST_AUTHORITIES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,7 @@ class Authorities:
     product: Product
     root: Certificate
     intermediates: tuple[Certificate, ...]
+    content: bytes  # digest of what was signed in all of them
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,14 +47,17 @@ _authorities: Cache[Authorities] = Cache(SHARED)
 _leaves: Cache[Leaf] = Cache(FLEET)
 
 
-def verify_authorities(ders: Sequence[bytes], inquiry: Inquiry) -> Authorities:
+def verify_authorities(files: Sequence[bytes], inquiry: Inquiry) -> Authorities:
     """They may come in any order, and twice: from the host and from a file."""
-    key = digest("snp-authorities", *ders)
+    key = b"".join(map(sha256, files))
     if known := _authorities.get(key):
         ROLE.check_root(known.root.root, inquiry)
         return known
     with parsing(ROLE.rule, ROLE.what):
+        ders = dict.fromkeys(der for file in files for der in split(file))
         root_ders = [der for der in ders if is_self_issued(der)]
+    if len(ders) > _MOST_AUTHORITIES:
+        raise refusal(ROLE.rule, f"{ROLE.what} has too many certificates", len(ders))
     roots = [ROLE.root(der, inquiry) for der in root_ders]
     if not roots or len(roots) == len(ders):
         lacking = "its intermediate (ASK or ASVK)" if roots else "its root (ARK)"
@@ -63,16 +69,18 @@ def verify_authorities(ders: Sequence[bytes], inquiry: Inquiry) -> Authorities:
     if product is None:
         raise refusal("snp.product", "the root is of an unknown product", root.name)
     intermediates = tuple(ROLE.shared(der, root) for der in ders if der not in root_ders)
-    content = digest("snp-authorities", *sorted({each.content for each in intermediates}))
-    return _authorities.put(key, content, Authorities(product, root, intermediates))
+    content = digest("snp-authorities", root.content, *sorted({ca.content for ca in intermediates}))
+    return _authorities.put(key, content, Authorities(product, root, intermediates, content))
 
 
-def verify_leaf(der: bytes, authorities: Authorities) -> Leaf:
+def verify_leaf(file: bytes, authorities: Authorities) -> Leaf:
+    key = authorities.content + sha256(file)
+    if known := _leaves.get(key):
+        return known
+    with parsing(ROLE.rule, "the VCEK or VLEK"):
+        (der,) = split(file)
     errors = []
     for issuer in authorities.intermediates:
-        key = digest("snp-leaf", authorities.root.content, issuer.content, der)
-        if known := _leaves.get(key):
-            return known
         try:
             certificate = ROLE.issued(der, issuer)
         except NotGenuine as error:

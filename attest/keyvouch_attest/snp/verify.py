@@ -48,7 +48,9 @@ def verify_snp(part: Part, inquiry: Inquiry) -> VerifiedSnp:
     unchecked, collateral = _check_revocation(authorities, brought.crls, inquiry)
     # 3. AMD vouches for a key of this chip and firmware, and that key for these bytes.
     report = read_report(part.report, authorities.product)
-    leaf = _choose([verify_leaf(der, authorities) for der in brought.leaves], kind, report, inquiry)
+    leaf = _choose(
+        [verify_leaf(each, authorities) for each in brought.leaves], kind, report, inquiry
+    )
     ROLE.check_dates(leaf.validity, inquiry)
     reasons = _disagreements(leaf, kind, report) + _check_cpuid(report, authorities.product)
     if not is_signed_by(part.report, leaf.key):

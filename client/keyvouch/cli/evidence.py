@@ -29,7 +29,7 @@ def _stay_a_group() -> None:
 def verify(
     directories: Annotated[
         list[Path],
-        typer.Argument(metavar="DIR...", help="A part's folder, a machine's, or several parts."),
+        typer.Argument(metavar="DIR", help="A part's folder, a machine's, or several parts."),
     ],
     at: Annotated[
         str | None,
