@@ -130,7 +130,7 @@ class SignedTree:
 
     def __init__(self, checkpoint: Checkpoint, read: Callable[[Tile], bytes]) -> None:
         self.size = checkpoint.size
-        self._read = lambda tile: split_tile(tile, read(tile))
+        self._read_bytes = read
         edge = Edge(self.size, self._read)
         self._partial = edge.tiles()
         self._latest: dict[int, tuple[Tile, list[bytes]]] = {}
@@ -158,6 +158,9 @@ class SignedTree:
 
     def extends(self, earlier: Checkpoint) -> bool:
         return earlier.size <= self.size and root_of(earlier.size, self.node) == earlier.root
+
+    def _read(self, tile: Tile) -> list[bytes]:
+        return split_tile(tile, self._read_bytes(tile))
 
 
 def _subtree(tile_hashes: Sequence[bytes], level: int, index: int) -> bytes:
