@@ -6,6 +6,7 @@ Only `export` and `verify` advance the *audited* one, so an export behind it has
 
 from pathlib import Path
 
+from keyvouch import settings
 from keyvouch.seen import SeenCheckpoint
 from keyvouch_attest.errors import VerificationError
 from keyvouch_attest.tlog.checkpoint import Checkpoint, LogKey
@@ -18,7 +19,7 @@ _SEEN = "the checkpoint that you last saw"
 class History:
     def __init__(self, key: LogKey, state: Path | None) -> None:
         self._seen = SeenCheckpoint(key, state)
-        self._audited = SeenCheckpoint(key, state, name="audited")
+        self._audited = SeenCheckpoint(key, (state or settings.state_directory()) / "audited")
 
     def last_seen(self) -> Checkpoint | None:
         with self._seen as seen:
