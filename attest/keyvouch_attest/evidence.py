@@ -106,3 +106,6 @@ class Machine(ABC):
     @abstractmethod
     def report_cpu(self, report_data: bytes) -> Part:
         """The CPU's report over 64 bytes."""
+
+    def admit_work(self) -> None:  # noqa: B027
+        """Let the GPUs accept work. Called only once a broker has accepted their evidence."""

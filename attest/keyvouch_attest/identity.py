@@ -110,6 +110,12 @@ class Identity:
         return digest("identity checksum", self.public.to_bytes())
 
 
+def load_either(path: Path) -> PublicIdentity:
+    """The public half, from a public or a private file."""
+    is_private = _PRIVATE_TAG in files.read_limited(path, limits.SETTINGS_BYTES, "identity")
+    return Identity.load(path).public if is_private else PublicIdentity.load(path)
+
+
 def _armor(tag: bytes, data: bytes) -> bytes:
     return tag + b"\n" + base64.encodebytes(data)
 

@@ -1,6 +1,7 @@
 """Names of owners and keys. They are compared as they stand, and never used as paths."""
 
 import re
+from collections.abc import Sequence
 
 from keyvouch_attest import limits
 from keyvouch_attest.errors import InputError
@@ -22,6 +23,18 @@ def owner_of(key_name: str) -> str:
     if not (_is_name(owner) and _is_name(key)):
         raise InputError(f"{key_name[:300]!r} is not a key name: use owner/key, each {_RULE}")
     return owner
+
+
+def check_key_names(key_names: Sequence[str]) -> Sequence[str]:
+    """Check the keys of one request."""
+    if not 1 <= len(key_names) <= limits.KEYS_PER_REQUEST:
+        most = limits.KEYS_PER_REQUEST
+        raise InputError(f"a request names from 1 to {most} keys, not {len(key_names)}")
+    for name in key_names:
+        owner_of(name)
+    if len(set(key_names)) != len(key_names):
+        raise InputError("a request names one key twice")
+    return key_names
 
 
 def _is_name(name: str) -> bool:

@@ -1,9 +1,11 @@
-"""What both commands share: how they end, and how other people's text reaches a terminal."""
+"""What both commands share: how they start and end, and how text reaches a terminal."""
 
 import os
 import signal
 import sys
 from collections.abc import Callable
+
+import typer
 
 from keyvouch_attest.errors import InputError, KeyvouchError, ReasonedError
 
@@ -13,8 +15,26 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
+def say(*lines: object) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def command_group(summary: str, example: str) -> typer.Typer:
+    # Plain help: rich's would double the start-up time and read [brackets] as markup.
+    return typer.Typer(
+        help=f"{summary}\n\n\b\nExample: {example}",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
+
+
 def run_command(command: Callable[[], object]) -> None:
     """Run a command, turning its errors into a cause on standard error and an exit code."""
+    # gRPC's core would repeat, on standard error, what our own message says.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Unwind on SIGTERM as on Ctrl-C, so that partial output is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

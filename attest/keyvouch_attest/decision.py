@@ -1,0 +1,102 @@
+"""The release decision: a pure function of the request, the logged state, collateral and time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from keyvouch_attest.errors import Reason
+from keyvouch_attest.evidence import Collateral, Evidence, NotGenuine, Trust
+from keyvouch_attest.intent import Intent, device_nonce, report_data
+from keyvouch_attest.machine import VerifiedMachine, verify_machine
+from keyvouch_attest.policy import Appraisal, Policy
+from keyvouch_attest.policy.fields import one_of
+from keyvouch_attest.state import KeyRecord, State
+
+# Logged with each decision. Raise it when the same inputs could give another verdict.
+RULES_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Decision:
+    appraisal: Appraisal
+    keys: tuple[KeyRecord, ...]  # those asked for that exist
+    collateral: tuple[Collateral, ...]  # authentic, whatever the verdict
+    # Only for evidence that is genuine and bound: anyone could have sent the rest.
+    machine: VerifiedMachine | None = None
+
+    @property
+    def lease_seconds(self) -> int:
+        leases = [key.policy.lease for key in self.keys if key.policy]
+        return int(min(leases).total_seconds()) if self.appraisal.passed else 0
+
+
+def decide(
+    intent: Intent,
+    evidence: Evidence,
+    state: State,
+    *,
+    now: datetime,
+    stored: Callable[[str], Sequence[bytes]],
+) -> Decision:
+    """All of the intent's keys or none. The caller vouches that its challenge is fresh."""
+    records = {name: state.keys.get(name) for name in intent.keys}
+    keys = tuple(key for key in records.values() if key)
+    policies = [(key, key.policy) for key in keys if key.policy]
+    key_failures = tuple(_key_failures(records))
+
+    # 1. The vendors signed the evidence. `State` lets only test keys name a simulator.
+    roots = frozenset(root for _, policy in policies for root in policy.simulator_roots)
+    trust = Trust(now, roots, lambda slot: (*state.revocations.get(slot, ()), *stored(slot)))
+    try:
+        machine = verify_machine(evidence, trust)
+    except NotGenuine as error:
+        # Without the policy we cannot know its simulator, so a mistyped name is the real cause.
+        return Decision(Appraisal(key_failures or error.reasons), keys, error.collateral)
+    collateral = tuple(item for part in machine.parts for item in part.collateral)
+
+    # 2. They signed it for this intent.
+    if unbound := tuple(_binding_failures(intent, evidence, machine)):
+        return Decision(Appraisal(unbound), keys, collateral)
+
+    # 3. Every key's policy accepts this machine, and the other keys that the job would hold.
+    appraisals = [Appraisal(key_failures)]
+    owners = {key.owner for key in keys} | intent.other_brokers
+    for key, policy in policies:
+        company = Appraisal(tuple(_company_failures(policy, owners - {key.owner})))
+        appraisal = Appraisal.of_all([company, policy.appraise(machine, now)])
+        appraisals.append(_under(key.name, appraisal))
+    return Decision(Appraisal.of_all(appraisals), keys, collateral, machine)
+
+
+def _key_failures(records: dict[str, KeyRecord | None]) -> Iterator[Reason]:
+    for name, key in records.items():
+        if key is None:
+            yield Reason("key.unknown", "there is no such key", key=name)
+        elif key.policy is None:
+            yield Reason("key.no_policy", "its owner has not set a policy", key=name)
+    if len({key.test for key in records.values() if key}) > 1:
+        yield Reason("intent.test_and_production", "test and production keys never share a job")
+
+
+def _binding_failures(
+    intent: Intent, evidence: Evidence, machine: VerifiedMachine
+) -> Iterator[Reason]:
+    message = "the report was made for another request"
+    if machine.cpu.nonce != report_data(intent.raw, evidence.devices):
+        yield Reason("binding.cpu", message, machine.cpu.nonce.hex(), subject="cpu")
+    nonce = device_nonce(intent.raw)
+    for index, device in enumerate(machine.devices):
+        if device.nonce != nonce:
+            yield Reason("binding.device", message, device.nonce.hex(), subject=f"device {index}")
+
+
+def _company_failures(policy: Policy, others: set[str]) -> Iterator[Reason]:
+    # Otherwise a host could add a key of its own and have the job write under that.
+    if strangers := others - policy.with_owners:
+        message = "the job also asks another owner or broker, which with_owners does not list"
+        yield Reason("intent.other_owners", message, one_of(strangers), one_of(policy.with_owners))
+
+
+def _under(key: str, appraisal: Appraisal) -> Appraisal:
+    groups = (appraisal.denials, appraisal.pending, appraisal.waived)
+    return Appraisal(*(tuple(replace(reason, key=key) for reason in group) for group in groups))

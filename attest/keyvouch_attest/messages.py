@@ -1,0 +1,55 @@
+"""Evidence and reasons, to and from their wire form."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+from keyvouch_attest import limits
+from keyvouch_attest.errors import InputError, Reason
+from keyvouch_attest.evidence import Evidence, Part
+from keyvouch_attest.layouts import MOST_ATTACHMENTS
+from keyvouch_proto.v1 import evidence_pb2
+
+REFUSAL_METADATA = "keyvouch-refusal-bin"
+
+
+def encode_evidence(evidence: Evidence) -> evidence_pb2.Evidence:
+    indexes: dict[bytes, int] = {}
+
+    def encode(part: Part) -> evidence_pb2.Evidence.Part:
+        attachments = {
+            name: indexes.setdefault(body, len(indexes)) for name, body in part.attachments.items()
+        }
+        return evidence_pb2.Evidence.Part(
+            kind=part.kind, report=part.report, attachments=attachments
+        )
+
+    cpu, *devices = map(encode, (evidence.cpu, *evidence.devices))
+    return evidence_pb2.Evidence(cpu=cpu, devices=devices, blobs=indexes)
+
+
+def decode_evidence(message: evidence_pb2.Evidence) -> Evidence:
+    if len(message.devices) > limits.DEVICES:
+        raise InputError(f"evidence holds {limits.DEVICES} devices at most")
+    blobs = list(message.blobs)
+
+    def decode(part: evidence_pb2.Evidence.Part) -> Part:
+        if len(part.attachments) > MOST_ATTACHMENTS:
+            raise InputError(f"a report has {MOST_ATTACHMENTS} attachments at most")
+        indexes = sorted(part.attachments.items())
+        if any(
+            index >= len(blobs) or len(name) > limits.NAME_CHARACTERS for name, index in indexes
+        ):
+            raise InputError("an attachment has no body, or too long a name")
+        return Part(part.kind, part.report, {name: blobs[index] for name, index in indexes})
+
+    return Evidence(decode(message.cpu), tuple(map(decode, message.devices)))
+
+
+def encode_reasons(reasons: Sequence[Reason]) -> list[evidence_pb2.Reason]:
+    if (extra := len(reasons) - limits.REASONS) > 0:
+        reasons = [*reasons[: limits.REASONS], Reason("reasons.more", f"and {extra} more")]
+    return [evidence_pb2.Reason(**asdict(reason)) for reason in reasons]
+
+
+def decode_reasons(messages: Iterable[evidence_pb2.Reason]) -> list[Reason]:
+    return [Reason(m.rule, m.message, m.found, m.expected, m.subject, m.key) for m in messages]

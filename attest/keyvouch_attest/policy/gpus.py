@@ -1,0 +1,98 @@
+"""A policy's `[gpus]` section."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from keyvouch_attest import limits
+from keyvouch_attest.documents import Document
+from keyvouch_attest.errors import Reason
+from keyvouch_attest.nvidia import VerifiedNvidia
+from keyvouch_attest.policy import fields
+from keyvouch_attest.policy.fields import Any_, Lowered, OneOrMore
+from keyvouch_attest.policy.rules import among, listed
+
+_DRIVER = r"^[0-9]{1,5}(\.[0-9]{1,5}){0,2}$"
+_VBIOS = r"^[0-9a-f]{2}(\.[0-9a-f]{2}){4}$"
+
+
+def _count(value: Any) -> tuple[int, int]:
+    found = re.fullmatch(r"([0-9]{1,3})(?:(?:-|\.\.)([0-9]{1,3}))?", "".join(str(value).split()))
+    if found:
+        least, most = int(found[1]), int(found[2] or found[1])
+        if least <= most <= limits.DEVICES:
+            return least, most
+    raise ValueError(f'expected a number up to {limits.DEVICES}, or a range such as "4-8"')
+
+
+def _version(text: str | None, pattern: str, base: int) -> tuple[int, ...]:
+    """A version that cannot be read is older than any other."""
+    if not text or not re.fullmatch(pattern, text.lower()):
+        return ()
+    return (*(int(part, base) for part in text.split(".")), 0, 0, 0, 0)[:5]
+
+
+def _driver(text: str | None) -> tuple[int, ...]:
+    return _version(text, _DRIVER, 10)
+
+
+def _vbios(text: str | None) -> tuple[int, ...]:
+    return _version(text, _VBIOS, 16)
+
+
+_Pdi = Annotated[str, fields.hex_of(8)]
+
+
+class GpuRules(Document):
+    count: Annotated[tuple[int, int], BeforeValidator(_count)]
+    architectures: OneOrMore[Annotated[Literal["hopper", "blackwell"], Lowered]] = frozenset()
+    min_driver: Annotated[str, Field(pattern=_DRIVER)] | None = None
+    min_vbios: Annotated[str, Field(pattern=_VBIOS), Lowered] | None = None
+    modes: OneOrMore[Annotated[Literal["spt", "mpt", "ppcie"], Lowered]] | None = None
+    devices: Annotated[Annotated[dict[str, _Pdi], fields.Table] | None, Any_] = None
+
+    @model_validator(mode="after")
+    def _require_floors(self) -> Self:
+        for name in ("architectures", "min_driver"):
+            if self.count[1] and not getattr(self, name):
+                raise ValueError(f"{name} must be stated unless count is 0")
+        return self
+
+    def count_failures(self, devices: Sequence[VerifiedNvidia]) -> Iterator[Reason]:
+        least, most = self.count
+        found = sum(not device.is_switch for device in devices)
+        if not least <= found <= most:
+            expected = str(least) if least == most else f"{least} to {most}"
+            yield Reason("gpus.count", "the number of GPUs is wrong", str(found), expected)
+
+    def failures(self, device: VerifiedNvidia) -> Iterator[Reason]:
+        # Matching RIMs are the only signed sign that a device is not in a debug mode.
+        yield from device.rim_failures
+        if device.is_switch or not self.count[1]:
+            return
+        if not device.fwid_checked:
+            yield Reason("nvidia.no_fwid", "the report does not name its firmware (old driver)")
+        architecture, mode = device.architecture.lower(), (device.mode or "").lower()
+        yield from among("gpus.architecture", "the architecture", architecture, self.architectures)
+        yield from among("gpus.mode", "the multi-GPU mode", mode, self.modes)
+        yield from listed("gpus.device", "the GPU", device.identity, self.devices)
+        for name, order, found, least in (
+            ("driver", _driver, device.driver_version, self.min_driver),
+            ("vbios", _vbios, device.vbios_version, self.min_vbios),
+        ):
+            if order(found) < order(least):
+                yield Reason(f"gpus.{name}", f"the {name} is too old", str(found), f">= {least}")
+
+    @staticmethod
+    def draft(devices: Sequence[VerifiedNvidia]) -> dict[str, Any]:
+        gpus = [device for device in devices if not device.is_switch]
+        if not gpus:
+            return {"count": 0}
+        return {
+            "count": len(gpus),
+            "architectures": sorted({gpu.architecture.lower() for gpu in gpus}),
+            "min_driver": min((gpu.driver_version for gpu in gpus), key=_driver),
+            "min_vbios": min((gpu.vbios_version for gpu in gpus), key=_vbios),
+        }

@@ -1,0 +1,163 @@
+"""Who may do what. This is a fold over the log's administrative entries, and nothing else."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NoReturn
+
+from keyvouch_attest import names, wire
+from keyvouch_attest.errors import Denied, InputError, Reason
+from keyvouch_attest.identity import PublicIdentity, fingerprint_of
+from keyvouch_attest.policy import Policy
+from keyvouch_attest.statements import Authentic, caller_of
+from keyvouch_proto.v1 import broker_pb2 as rpc
+from keyvouch_proto.v1 import statements_pb2 as says
+from keyvouch_proto.v1.log_pb2 import Entry
+
+ADMINISTRATIVE = frozenset({"genesis", "command", "revocation"})
+_COMMITMENT_BYTES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class KeyRecord:
+    """Replaced whole on any change, so `is` tells whether a decision's inputs still stand."""
+
+    name: str
+    owner: str  # fingerprint
+    test: bool
+    created_ms: int
+    versions: dict[int, says.SignedStatement]  # each with the owner's commitment
+    policy_version: int = 0
+    policy_statement: says.SignedStatement | None = None
+
+    @cached_property
+    def policy(self) -> Policy | None:
+        if self.policy_statement is None:
+            return None
+        statement = Authentic.already_verified(self.policy_statement).statement
+        return Policy.parse(statement.set_policy.toml)
+
+
+@dataclass
+class Members:
+    """Those admitted to one role. Neither a name nor an identity is ever admitted twice."""
+
+    role: str
+    names: dict[str, str] = field(default_factory=dict)  # by fingerprint
+
+    def check_new(self, name: str, identity: bytes) -> None:
+        fingerprint = PublicIdentity.from_bytes(identity).fingerprint
+        if names.check_name(name) in self.names.values():
+            _deny("member.name_taken", f"there is already an {self.role} named {name}")
+        if fingerprint in self.names:
+            known = self.names[fingerprint]
+            _deny("member.identity_taken", f"this identity is already the {self.role} {known}")
+
+    def add(self, name: str, identity: bytes) -> None:
+        self.names[PublicIdentity.from_bytes(identity).fingerprint] = name
+
+
+class State:
+    def __init__(self, genesis: Entry.Genesis) -> None:
+        self.broker = genesis.broker
+        self.operator = fingerprint_of(genesis.operator)
+        self.accepts_simulators = genesis.accepts_simulators
+        self.owners = Members("owner")
+        self.auditors = Members("auditor")
+        self.keys: dict[str, KeyRecord] = {}
+        self.revocations: dict[str, tuple[bytes, ...]] = {}  # vendors' words, by slot
+        self._key_names: list[str] = []  # sorted
+
+    def authorize(self, said: Authentic) -> None:
+        """Raise unless the signer may make this statement now."""
+        self._check_role(said)
+        match body := said.body:
+            case says.AdmitOwner():
+                self.owners.check_new(body.name, body.identity)
+            case says.AdmitAuditor():
+                self.auditors.check_new(body.name, body.identity)
+            case says.CreateKey():
+                self._check_new_key(said.signer, body)
+            case says.SetPolicy():
+                self._check_new_policy(self._own_key(said.signer, body.name), body)
+            case says.GetPolicy():
+                self._own_key(said.signer, body.name)
+            case says.FetchKeys():
+                for name in names.check_key_names(body.names):
+                    self._own_key(said.signer, name)
+
+    def apply(self, entry: Entry, load: Callable[[bytes], bytes]) -> None:
+        """Fold in an entry that is already authorised. `load` gives an object by its hash."""
+        if entry.HasField("revocation"):
+            slot, body = entry.revocation.slot, load(entry.revocation.collateral)
+            self.revocations[slot] = (*self.revocations.get(slot, ()), body)
+        elif entry.HasField("command"):
+            signed = wire.parse(says.SignedStatement, load(entry.command.statement))
+            self._apply_command(Authentic.already_verified(signed), entry.time_ms)
+
+    def keys_of(self, owner: str, *, after: str, count: int) -> Sequence[KeyRecord]:
+        prefix = f"{self.owners.names[owner]}/"
+        start = bisect.bisect_right(self._key_names, max(after, prefix))
+        page = self._key_names[start : start + count]
+        return [self.keys[name] for name in page if name.startswith(prefix) and name > after]
+
+    def _apply_command(self, said: Authentic, time_ms: int) -> None:
+        match body := said.body:
+            case says.AdmitOwner():
+                self.owners.add(body.name, body.identity)
+            case says.AdmitAuditor():
+                self.auditors.add(body.name, body.identity)
+            case says.CreateKey():
+                versions = {body.version: said.signed}
+                self.keys[body.name] = KeyRecord(
+                    body.name, said.signer, body.test, time_ms, versions
+                )
+                bisect.insort(self._key_names, body.name)
+            case says.SetPolicy():
+                self.keys[body.name] = replace(
+                    self.keys[body.name], policy_version=body.version, policy_statement=said.signed
+                )
+
+    def _check_role(self, said: Authentic) -> None:
+        roles: dict[int, tuple[str, bool]] = {
+            rpc.CALLER_OWNER: ("owner", said.signer in self.owners.names),
+            rpc.CALLER_AUDITOR: ("auditor", said.signer in self.auditors.names),
+            rpc.CALLER_OPERATOR: ("operator", said.signer == self.operator),
+        }
+        role, admitted = roles[caller_of(said.type)]
+        if not admitted:
+            message = f"this identity is not an {role} on this broker"
+            raise Denied([Reason(f"caller.not_{role}", message, found=said.signer)])
+
+    def _check_owns(self, signer: str, key_name: str) -> None:
+        own_name = self.owners.names[signer]
+        if names.owner_of(key_name) != own_name:
+            _deny("caller.other_owner", f"{key_name} is not yours: your keys are {own_name}/...")
+
+    def _own_key(self, signer: str, name: str) -> KeyRecord:
+        self._check_owns(signer, name)
+        if name not in self.keys:
+            _deny("key.unknown", f"there is no key {name}")
+        return self.keys[name]
+
+    def _check_new_key(self, signer: str, body: says.CreateKey) -> None:
+        self._check_owns(signer, body.name)
+        if body.name in self.keys:
+            _deny("key.exists", f"the key {body.name} already exists")
+        if body.version != 1 or len(body.commitment) != _COMMITMENT_BYTES:
+            raise InputError("a new key needs version 1 and a 32-byte commitment")
+
+    def _check_new_policy(self, key: KeyRecord, body: says.SetPolicy) -> None:
+        if body.version != key.policy_version + 1:
+            message = f"the policy is now at version {key.policy_version}: read it and try again"
+            _deny("policy.version", message)
+        if Policy.parse(body.toml).simulator_roots:
+            if not key.test:
+                _deny("policy.production_key", "only a test key's policy may name a simulator")
+            if not self.accepts_simulators:
+                _deny("policy.production_broker", "this broker does not accept simulators")
+
+
+def _deny(rule: str, message: str) -> NoReturn:
+    raise Denied([Reason(rule, message)])
