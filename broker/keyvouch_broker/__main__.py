@@ -1,0 +1,3 @@
+from keyvouch_broker.cli import main
+
+main()

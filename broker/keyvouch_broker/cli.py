@@ -1,0 +1,78 @@
+"""The `keyvouch-broker` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keyvouch_attest.terminal import command_group, run_command, say
+
+app = command_group(
+    "Keep owners' keys, release them to attested machines, and log each decision.",
+    "keyvouch-broker init broker && keyvouch-broker serve broker",
+)
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The broker's folder.")]
+
+
+@app.command()
+def init(
+    directory: Folder,
+    operator: Annotated[
+        Path | None, typer.Option(help="The operator's public identity. Default: make one in DIR.")
+    ] = None,
+    listen: Annotated[str, typer.Option(help="Where to listen.")] = "127.0.0.1:7443",
+    address: Annotated[
+        list[str] | None, typer.Option(help="host:port as clients reach it. Default: --listen.")
+    ] = None,
+    accept_simulators: Annotated[
+        bool,
+        typer.Option(
+            "--accept-simulators", help="Let test keys go to simulated machines, for life."
+        ),
+    ] = False,
+) -> None:
+    """Make a broker: its root key, identity, TLS authority, database and profile.
+
+    \b
+    Example: keyvouch-broker init broker --listen 0.0.0.0:7443 --address keys.example.com:7443
+    """
+    from keyvouch_attest.identity import PublicIdentity
+    from keyvouch_broker import core, server
+    from keyvouch_broker.config import Config, Home
+
+    home = Home(directory)
+    config = Config.from_table({"listen": listen, "addresses": address or ()}, "the options")
+    public = PublicIdentity.load(operator) if operator else None
+    core.create_broker(home, config, public, accepts_simulators=accept_simulators)
+    with core.open_broker(home) as broker:
+        ca = server.credentials_of(broker, home, config).ca
+        server.publish_profile(broker, home, config.addresses or (config.listen,), ca)
+        say(f"Made broker {broker.identity.public.fingerprint}")
+    say(f"Give its users {home.profile}", f"Back up {home.root_key}: without it every key is lost")
+    if not operator:
+        say(f"The operator's identity is {home.operator_identity}")
+
+
+@app.command()
+def serve(directory: Folder) -> None:
+    """Serve until SIGTERM or Ctrl-C. DIR/profile.toml is kept in step with DIR/broker.toml.
+
+    \b
+    Example: keyvouch-broker serve broker
+    """
+    import asyncio
+    import logging
+
+    from keyvouch_broker import core, server
+    from keyvouch_broker.config import Config, Home
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    home = Home(directory)
+    config = Config.load(home.config)
+    with core.open_broker(home) as broker:
+        asyncio.run(server.serve(broker, home, config))
+
+
+def main() -> None:
+    run_command(app)

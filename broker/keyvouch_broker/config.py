@@ -1,0 +1,75 @@
+"""A broker's folder, and the settings in it."""
+
+import ipaddress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import tomli_w
+from pydantic import model_validator
+
+from keyvouch_attest import files, limits
+from keyvouch_attest.documents import Document, read_text
+from keyvouch_attest.profile import Address, host_of
+
+
+@dataclass(frozen=True)
+class Home:
+    directory: Path
+
+    @property
+    def config(self) -> Path:
+        return self.directory / "broker.toml"
+
+    @property
+    def root_key(self) -> Path:
+        return self.directory / "root.key"
+
+    @property
+    def database(self) -> Path:
+        return self.directory / "broker.db"
+
+    @property
+    def anchor(self) -> Path:
+        return self.directory / "last-head"
+
+    @property
+    def profile(self) -> Path:
+        return self.directory / "profile.toml"
+
+    @property
+    def operator_identity(self) -> Path:
+        return self.directory / "operator.identity"
+
+
+class TlsFiles(Document):
+    """The operator's own certificates, in PEM. Relative paths start at the broker's folder."""
+
+    certificate: Path
+    key: Path
+    ca: Path
+
+
+class Config(Document):
+    listen: Address
+    addresses: tuple[Address, ...] = ()  # as clients reach the broker, if not `listen`
+    tls: TlsFiles | None = None
+
+    @model_validator(mode="after")
+    def _require_an_address(self) -> Self:
+        try:
+            everywhere = ipaddress.ip_address(host_of(self.listen)).is_unspecified
+        except ValueError:
+            everywhere = False
+        if everywhere and not self.addresses:
+            raise ValueError(f"clients cannot dial {self.listen}: state their addresses too")
+        return self
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        text = read_text(path, limits.SETTINGS_BYTES, "configuration")
+        return cls.parse(text, f"configuration {path}")
+
+    def save(self, path: Path) -> None:
+        table = self.model_dump(mode="json", exclude_defaults=True)
+        files.write_atomically(path, tomli_w.dumps(table).encode())

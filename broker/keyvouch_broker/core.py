@@ -1,0 +1,88 @@
+"""A broker's parts, opened from its folder and closed together."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+from keyvouch_attest import files
+from keyvouch_attest.errors import InputError
+from keyvouch_attest.identity import Identity, PublicIdentity
+from keyvouch_broker import clock, key_store, tls
+from keyvouch_broker.challenges import Challenge
+from keyvouch_broker.config import Config, Home
+from keyvouch_broker.database import open_database
+from keyvouch_broker.head import Anchor
+from keyvouch_broker.key_store import KeyStore
+from keyvouch_broker.ledger import Ledger, Write, begin_log
+from keyvouch_broker.refusals import Refusals
+from keyvouch_broker.root_key import RootKey
+from keyvouch_broker.store import Store
+from keyvouch_broker.writer import Writer
+from keyvouch_proto.v1.log_pb2 import Entry
+
+
+@dataclass(frozen=True, repr=False)
+class Broker:
+    identity: Identity
+    root_key: RootKey
+    store: Store
+    keys: KeyStore
+    ledger: Ledger
+    writer: Writer
+    refusals: Refusals
+
+    def fresh_challenge(self, data: bytes) -> Challenge:
+        """Refuse early what the ledger would refuse when it spends the challenge."""
+        challenge = Challenge.open(data, self.root_key, now_ms=clock.now_ms())
+        self.ledger.spent.check(challenge)
+        return challenge
+
+
+@contextmanager
+def open_broker(home: Home) -> Iterator[Broker]:
+    root_key = RootKey.load(home.root_key)
+    with ExitStack() as stack:
+        anchor = stack.enter_context(closing(Anchor(home.anchor)))
+        store = stack.enter_context(closing(Store(open_database(home.database))))
+        keys = KeyStore(store, root_key)
+        identity = Identity(keys.own(key_store.IDENTITY))
+        ledger = Ledger(store, anchor, root_key, identity)
+        writer = stack.enter_context(closing(Writer(ledger)))
+        yield Broker(identity, root_key, store, keys, ledger, writer, Refusals())
+
+
+def create_broker(
+    home: Home, config: Config, operator: PublicIdentity | None, *, accepts_simulators: bool
+) -> None:
+    """Fill an empty folder. Without an operator, a new identity in the folder becomes it."""
+    home.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if any(path.name != "lost+found" for path in home.directory.iterdir()):
+        raise InputError(f"{home.directory} is not empty, and was left as it is")
+    if operator is None:
+        new_operator = Identity.generate()
+        new_operator.save(home.operator_identity)
+        operator = new_operator.public
+    root_key = RootKey.create(home.root_key)
+    for path in (home.database, home.anchor):
+        files.write_atomically(path, b"", mode=files.PRIVATE)
+    seed = secrets.token_bytes(Identity.SEED_BYTES)
+    public = Identity(seed).public
+    genesis = Entry.Genesis(
+        broker=public.signing_key,
+        operator=operator.signing_key,
+        accepts_simulators=accepts_simulators,
+    )
+    authority = tls.new_authority(f"Keyvouch CA {public.fingerprint[:32]}")
+    with (
+        closing(Anchor(home.anchor)) as anchor,
+        closing(Store(open_database(home.database))) as store,
+    ):
+        keys = KeyStore(store, root_key)
+        rows = [
+            keys.own_row(key_store.IDENTITY, seed),
+            keys.own_row(key_store.TLS_AUTHORITY, authority),
+        ]
+        entry = Entry(time_ms=clock.now_ms(), genesis=genesis)
+        begin_log(store, anchor, root_key, Write(entry, secrets=rows))
+    config.save(home.config)  # last: without it, `serve` will not run on a half-made folder

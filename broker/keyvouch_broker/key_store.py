@@ -1,0 +1,46 @@
+"""Secrets at rest, wrapped under the root key, and owners' keys on their way out."""
+
+from collections.abc import Iterable
+
+from keyvouch_attest import hpke
+from keyvouch_attest.framing import frame
+from keyvouch_attest.state import KeyRecord
+from keyvouch_attest.statements import grant_context
+from keyvouch_broker.root_key import RootKey
+from keyvouch_broker.store import SecretRow, Store
+from keyvouch_proto.v1.broker_pb2 import KeyBundle
+
+# The broker's own secrets. No owner's key has a name without a slash.
+IDENTITY = "identity"
+TLS_AUTHORITY = "tls-authority"
+
+
+class KeyStore:
+    def __init__(self, store: Store, root_key: RootKey) -> None:
+        self._store, self._root_key = store, root_key
+
+    def own_row(self, name: str, secret: bytes) -> SecretRow:
+        return SecretRow(name, 1, self._root_key.wrap(secret, frame("broker secret", name)))
+
+    def own(self, name: str) -> bytes:
+        return self._root_key.unwrap(self._store.secret(name, 1), frame("broker secret", name))
+
+    def key_row(self, name: str, version: int, test: bool, owner: str, secret: bytes) -> SecretRow:
+        wrapped = self._root_key.wrap(secret, _context(name, version, test, owner))
+        return SecretRow(name, version, wrapped)
+
+    def wrap_for(self, recipient: bytes, keys: Iterable[KeyRecord], request_hash: bytes) -> bytes:
+        """Every version of each key, readable only by the maker of one request."""
+        bundle = KeyBundle()
+        for key in keys:
+            for version, creation in key.versions.items():
+                context = _context(key.name, version, key.test, key.owner)
+                secret = self._root_key.unwrap(self._store.secret(key.name, version), context)
+                bundle.keys.add(creation=creation, secret=secret)
+        context = grant_context(request_hash)
+        return hpke.wrap(bundle.SerializeToString(), to=recipient, context=context)
+
+
+def _context(name: str, version: int, test: bool, owner: str) -> bytes:
+    # Whoever can edit the database cannot move a key under a name with a looser policy.
+    return frame("stored key", name, version, test, owner)

@@ -1,0 +1,1 @@
+"""Alembic's scripts, which the broker runs on start-up."""

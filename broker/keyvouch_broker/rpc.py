@@ -1,0 +1,63 @@
+"""The gRPC face of the services: who may call each RPC, and how refusals travel."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from keyvouch_attest import messages
+from keyvouch_attest.errors import Denied, InputError, Reason, RetryLater
+from keyvouch_attest.statements import caller_of
+from keyvouch_broker.refusals import Refusals
+from keyvouch_broker.services.members import MemberCalls
+from keyvouch_broker.services.release import LoggedDenial, Release
+from keyvouch_proto.v1 import broker_pb2
+
+_Call = Callable[[bytes], Awaitable[Message]]
+
+_log = logging.getLogger(__name__)
+
+
+def handlers(
+    release: Release, members: MemberCalls, refusals: Refusals
+) -> Iterator[grpc.GenericRpcHandler]:
+    """Routes follow from each RPC's declared caller, so none can be served without its check."""
+    open_calls: dict[tuple[str, int], _Call] = {
+        ("GetChallenge", broker_pb2.CALLER_ANYONE): release.get_challenge,
+        ("ReleaseKeys", broker_pb2.CALLER_ATTESTED_JOB): release.release_keys,
+    }
+    signed = {broker_pb2.CALLER_OWNER, broker_pb2.CALLER_OPERATOR, broker_pb2.CALLER_AUDITOR}
+    for service in broker_pb2.DESCRIPTOR.services_by_name.values():
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
+        for name in service.methods_by_name:
+            caller = caller_of(name)
+            call = partial(members.call, name) if caller in signed else open_calls[name, caller]
+            methods[name] = grpc.unary_unary_rpc_method_handler(partial(_serve, call, refusals))
+        yield grpc.method_handlers_generic_handler(service.full_name, methods)
+
+
+async def _serve(
+    call: _Call, refusals: Refusals, request: bytes, context: "grpc.aio.ServicerContext[Any, Any]"
+) -> bytes:
+    logged = False
+    try:
+        return (await call(request)).SerializeToString()
+    except Denied as error:
+        code, reasons = grpc.StatusCode.PERMISSION_DENIED, error.reasons
+        logged = isinstance(error, LoggedDenial)
+    except RetryLater as error:
+        code, reasons = grpc.StatusCode.UNAVAILABLE, error.reasons
+    except InputError as error:
+        code, reasons = grpc.StatusCode.INVALID_ARGUMENT, (Reason("request.invalid", str(error)),)
+    except Exception:
+        _log.exception("a request failed")
+        message = "the broker failed; its operator's log says why"
+        code, reasons = grpc.StatusCode.INTERNAL, (Reason("broker.failed", message),)
+    if not logged:
+        refusals.count({reason.rule for reason in reasons})
+    refusal = broker_pb2.Refusal(reasons=messages.encode_reasons(reasons))
+    trailer = ((messages.REFUSAL_METADATA, refusal.SerializeToString()),)
+    return await context.abort(code, reasons[0].message[:500], trailer)

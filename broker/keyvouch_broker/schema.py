@@ -1,0 +1,63 @@
+"""The tables. `migrations/` builds them, and a test holds the two alike."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+# SQLite makes a primary key the row id only if its type is spelt INTEGER.
+_Position = BigInteger().with_variant(Integer, "sqlite")
+
+metadata = MetaData()
+
+# One row, MACed under the root key.
+head = Table(
+    "head",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("value", LargeBinary, nullable=False),
+)
+
+entries = Table(
+    "entries",
+    metadata,
+    Column("position", _Position, primary_key=True, autoincrement=False),
+    Column("body", LargeBinary, nullable=False),
+    # The hashes of the subtrees that this entry completes, from its own leaf upward.
+    Column("subtrees", LargeBinary, nullable=False),
+    Column("administrative", Boolean, nullable=False),
+    Index("entries_administrative", "administrative", "position"),
+)
+
+objects = Table(
+    "objects",
+    metadata,
+    Column("hash", LargeBinary, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+)
+
+# Wrapped under the root key: owners' keys by owner/key and version, and the broker's own.
+secrets = Table(
+    "secrets",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("version", Integer, primary_key=True),
+    Column("wrapped", LargeBinary, nullable=False),
+)
+
+collateral = Table(
+    "collateral",
+    metadata,
+    Column("slot", Text, primary_key=True),
+    Column("hash", LargeBinary, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+    Column("issued_ms", BigInteger, nullable=False),
+    Column("permanent", Boolean, nullable=False),
+)

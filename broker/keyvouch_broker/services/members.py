@@ -1,0 +1,143 @@
+"""The calls of owners, operators and auditors, each a signed statement with a signed reply."""
+
+import hmac
+from collections.abc import Iterable, Sequence
+
+from keyvouch_attest import limits, wire
+from keyvouch_attest.errors import Denied, InputError, Reason, VerificationError
+from keyvouch_attest.framing import sha256
+from keyvouch_attest.keys import KEY_BYTES, Key, KeyId
+from keyvouch_attest.state import Members
+from keyvouch_attest.statements import Authentic, new_key_context, reply_message
+from keyvouch_attest.tlog import merkle
+from keyvouch_broker import clock
+from keyvouch_broker.challenges import Challenge
+from keyvouch_broker.core import Broker
+from keyvouch_broker.ledger import Write
+from keyvouch_broker.records import Objects, outcome_keys
+from keyvouch_broker.recovery import extends
+from keyvouch_broker.services.workers import Workers
+from keyvouch_broker.store import SecretRow
+from keyvouch_proto.v1 import statements_pb2 as says
+from keyvouch_proto.v1.broker_pb2 import Grant, Reply, Request, SignedReply
+from keyvouch_proto.v1.log_pb2 import Entry, Outcome
+
+_PAGE = 4096
+
+
+class MemberCalls:
+    def __init__(self, broker: Broker, workers: Workers) -> None:
+        self._broker, self._workers = broker, workers
+        self._ledger, self._state = broker.ledger, broker.ledger.state
+
+    async def call(self, rpc: str, data: bytes) -> SignedReply:
+        return await self._workers.run(lambda: self._answer(rpc, wire.parse(Request, data)))
+
+    def _answer(self, rpc: str, request: Request) -> SignedReply:
+        said = Authentic.verify(request.statement, broker=self._state.broker)
+        if said.type != rpc:
+            raise Denied([Reason("statement.type", f"{rpc} does not take a {said.type} statement")])
+        challenge = self._broker.fresh_challenge(said.statement.challenge)
+        self._state.authorize(said)
+        self._check_seen(request)
+
+        reply = self._perform(said, challenge, request)
+
+        checkpoint = self._ledger.checkpoint
+        reply.checkpoint = checkpoint.note
+        subtree = self._broker.store.subtree
+        reply.consistency[:] = merkle.consistency_proof(request.seen_size, checkpoint.size, subtree)
+        data = reply.SerializeToString()
+        signature = self._broker.identity.sign(reply_message(said.signed, data))
+        return SignedReply(reply=data, signature=signature)
+
+    def _check_seen(self, request: Request) -> None:
+        """The caller checks this too, but only after a change has been made on the wrong log."""
+        now, seen = self._ledger.checkpoint, request.seen_size
+        if seen and not extends(self._broker.store, now.size, now.root, seen, request.seen_root):
+            message = "the broker's log does not extend the one that you saw: it was rolled back"
+            raise Denied([Reason("log.rolled_back", message, f"{now.size} entries", f">= {seen}")])
+
+    def _perform(self, said: Authentic, challenge: Challenge, request: Request) -> Reply:
+        store = self._broker.store
+        match body := said.body:
+            case says.AdmitOwner() | says.AdmitAuditor() | says.SetPolicy():
+                return self._command(said, challenge)
+            case says.CreateKey():
+                return self._command(said, challenge, [self._new_key(said, request.wrapped_secret)])
+            case says.FetchKeys():
+                return Reply(grant=self._fetch_keys(said, challenge))
+            case says.ListKeys():
+                return Reply(keys=self._list_keys(said.signer, body.after))
+            case says.GetPolicy():
+                return Reply(policy=self._state.keys[body.name].policy_statement)
+            case says.ListMembers():
+                owners, auditors = map(_members, (self._state.owners, self._state.auditors))
+                return Reply(members=Reply.Members(owners=owners, auditors=auditors))
+            case says.ReadEntries():
+                end = min(body.start + min(body.count, _PAGE), self._ledger.checkpoint.size)
+                return Reply(entries=_page(store.entries(min(body.start, end), end)))
+            case says.ReadObjects():
+                return Reply(objects=_page(store.objects(body.hashes[:_PAGE])))
+        raise NotImplementedError(said.type)
+
+    def _command(
+        self, said: Authentic, challenge: Challenge, secrets: Sequence[SecretRow] = ()
+    ) -> Reply:
+        objects = Objects()
+        command = Entry.Command(statement=objects.add_message(said.signed))
+        entry = Entry(time_ms=clock.now_ms(), command=command)
+        write = Write(entry, objects, challenge, lambda: self._state.authorize(said), secrets)
+        return Reply(receipt=self._broker.writer.submit(write).result())
+
+    def _new_key(self, said: Authentic, wrapped: bytes) -> SecretRow:
+        body, identity = said.statement.create_key, self._broker.identity
+        try:
+            secret = identity.recipient.unwrap(wrapped, context=new_key_context(said.signed))
+        except VerificationError as error:
+            raise InputError(str(error)) from None
+        key = Key(KeyId(identity.public.fingerprint, body.name, body.version), body.test, secret)
+        if len(secret) != KEY_BYTES or not hmac.compare_digest(key.commitment, body.commitment):
+            raise Denied([Reason("key.commitment", "the key is not the one that its owner signed")])
+        return self._broker.keys.key_row(body.name, body.version, body.test, said.signer, secret)
+
+    def _fetch_keys(self, said: Authentic, challenge: Challenge) -> Grant:
+        body, objects = said.statement.fetch_keys, Objects()
+        keys = [self._state.keys[name] for name in body.names]
+        statement = objects.add_message(said.signed)
+        wrapped = self._broker.keys.wrap_for(body.recipient, keys, statement)
+        outcome = objects.add_message(Outcome(keys=outcome_keys(keys, given=True)))
+        access = Entry.Access(statement=statement, outcome=outcome, wrapped_keys=sha256(wrapped))
+        entry = Entry(time_ms=clock.now_ms(), access=access)
+        write = Write(entry, objects, challenge, lambda: self._state.authorize(said))
+        receipt = self._broker.writer.submit(write).result()
+        return Grant(wrapped_keys=wrapped, outcome=objects[outcome], receipt=receipt)
+
+    def _list_keys(self, owner: str, after: str) -> Reply.Keys:
+        page = Reply.Keys()
+        for key in self._state.keys_of(owner, after=after, count=_PAGE):
+            page.keys.add(
+                name=key.name,
+                versions=key.versions,
+                test=key.test,
+                policy_version=key.policy_version,
+                created_ms=key.created_ms,
+            )
+        return page
+
+
+def _members(members: Members) -> list[Reply.Members.Member]:
+    return [
+        Reply.Members.Member(name=name, fingerprint=fingerprint)
+        for fingerprint, name in members.names.copy().items()
+    ]
+
+
+def _page(blobs: Iterable[bytes]) -> Reply.Blobs:
+    page, size = Reply.Blobs(), 0
+    for blob in blobs:
+        size += len(blob)
+        if page.blobs and size > limits.REQUEST_BYTES:
+            break
+        page.blobs.append(blob)
+    return page

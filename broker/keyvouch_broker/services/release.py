@@ -1,0 +1,143 @@
+"""The job's two calls. Data flows one way: bytes, parsed, verified, decided, wrapped, logged."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+
+from keyvouch_attest import messages, wire
+from keyvouch_attest.decision import RULES_VERSION, Decision, decide
+from keyvouch_attest.errors import Denied, InputError, Reason, RetryLater
+from keyvouch_attest.evidence import Collateral, Evidence
+from keyvouch_attest.framing import sha256
+from keyvouch_attest.intent import Intent
+from keyvouch_attest.machine import VerifiedMachine
+from keyvouch_attest.statements import challenge_message
+from keyvouch_broker import clock
+from keyvouch_broker.challenges import Challenge
+from keyvouch_broker.core import Broker
+from keyvouch_broker.ledger import Write
+from keyvouch_broker.records import Objects, outcome_keys
+from keyvouch_broker.services.workers import Workers
+from keyvouch_proto.v1 import broker_pb2
+from keyvouch_proto.v1.log_pb2 import Entry, Outcome
+
+_NONCE_BYTES = 32
+
+
+class LoggedDenial(Denied):
+    """A denial that has its own entry, and so is not counted as well."""
+
+
+class Release:
+    def __init__(self, broker: Broker, workers: Workers) -> None:
+        self._broker, self._workers = broker, workers
+        self._ledger = broker.ledger
+
+    async def get_challenge(self, data: bytes) -> broker_pb2.Challenge:
+        nonce = wire.parse(broker_pb2.ChallengeRequest, data).nonce
+        if len(nonce) != _NONCE_BYTES:
+            raise InputError(f"a challenge request needs a nonce of {_NONCE_BYTES} bytes")
+        identity, size = self._broker.identity, self._ledger.checkpoint.size
+        challenge = Challenge.issue(self._broker.root_key, now_ms=clock.now_ms(), log_size=size)
+        return broker_pb2.Challenge(
+            challenge=challenge,
+            identity=identity.public.to_bytes(),
+            signature=identity.sign(challenge_message(nonce, challenge)),
+        )
+
+    async def release_keys(self, data: bytes) -> broker_pb2.Grant:
+        write, answer = await self._workers.run(lambda: self._judge(data))
+        # Log first: a crash may leave an entry without a release, but never the reverse.
+        receipt = await asyncio.wrap_future(self._broker.writer.submit(write))
+        if isinstance(answer, Denied):
+            raise answer
+        answer.receipt.CopyFrom(receipt)
+        return answer
+
+    def _judge(self, data: bytes) -> tuple[Write, broker_pb2.Grant | Denied]:
+        request = wire.parse(broker_pb2.ReleaseRequest, data)
+        state, cache = self._ledger.state, self._ledger.collateral
+        intent = Intent.parse(request.intent, broker=state.broker)
+        challenge = self._broker.fresh_challenge(intent.challenge)
+        evidence = messages.decode_evidence(request.evidence)
+
+        now_ms, revocations_seen = clock.now_ms(), cache.revocations_seen
+        decision = decide(intent, evidence, state, now=clock.moment(now_ms), stored=cache.bodies)
+        self._keep(decision.collateral)
+        machine, appraisal = decision.machine, decision.appraisal
+        if machine is None:
+            raise Denied(_for_job(appraisal.denials))
+        if appraisal.denials:
+            if not self._broker.refusals.admit(machine.cpu.identity, len(data)):
+                raise Denied(_for_job(appraisal.denials))
+        elif appraisal.pending:
+            raise RetryLater(_for_job(appraisal.pending))
+
+        def recheck() -> None:
+            now = [state.keys[name] for name in intent.keys if name in state.keys]
+            if now != list(decision.keys) or cache.revoked_since(
+                revocations_seen, decision.collateral
+            ):
+                message = "a policy or revocation arrived while the request was being judged"
+                raise RetryLater([Reason("broker.changed", message)])
+
+        objects = Objects()
+        entry, answer = self._record(intent, evidence, decision, machine, objects)
+        return Write(Entry(time_ms=now_ms, decision=entry), objects, challenge, recheck), answer
+
+    def _record(
+        self,
+        intent: Intent,
+        evidence: Evidence,
+        decision: Decision,
+        machine: VerifiedMachine,
+        objects: Objects,
+    ) -> tuple[Entry.Decision, broker_pb2.Grant | Denied]:
+        appraisal = decision.appraisal
+        outcome = Outcome(
+            keys=outcome_keys(decision.keys, given=appraisal.passed),
+            reasons=messages.encode_reasons(appraisal.denials),
+            waived=messages.encode_reasons(_for_job(appraisal.waived)),
+            lease_seconds=decision.lease_seconds,
+        )
+        entry = Entry.Decision(
+            released=appraisal.passed,
+            simulated=bool(machine.simulator_roots),
+            intent=sha256(intent.raw),
+            evidence=objects.add_evidence(intent.raw, evidence, machine),
+            outcome=objects.add_message(outcome),
+            machine=machine.cpu.identity,
+            job=intent.job,
+            rules_version=RULES_VERSION,
+        )
+        if not appraisal.passed:
+            return entry, LoggedDenial(_for_job(appraisal.denials))
+        wrapped = self._broker.keys.wrap_for(intent.recipient, decision.keys, entry.intent)
+        entry.wrapped_keys = sha256(wrapped)
+        return entry, broker_pb2.Grant(wrapped_keys=wrapped, outcome=objects[entry.outcome])
+
+    def _keep(self, collateral: tuple[Collateral, ...]) -> None:
+        self._ledger.collateral.learn(collateral)
+        for item in collateral:
+            if item.permanent and item.revokes:
+                with contextlib.suppress(Denied):
+                    self._log_revocation(item)
+
+    def _log_revocation(self, item: Collateral) -> None:
+        """In the log, a revocation is under the head's MAC and cannot be quietly deleted."""
+
+        def recheck() -> None:
+            if item.body in self._ledger.state.revocations.get(item.slot, ()):
+                raise Denied([Reason("revocation.known", "the revocation is already logged")])
+
+        recheck()
+        objects = Objects()
+        revocation = Entry.Revocation(slot=item.slot, collateral=objects.add(item.body))
+        entry = Entry(time_ms=clock.now_ms(), revocation=revocation)
+        self._broker.writer.submit(Write(entry, objects, recheck=recheck)).result()
+
+
+def _for_job(reasons: Iterable[Reason]) -> list[Reason]:
+    """A job learns which rule failed and its own value, but not the policy."""
+    return [replace(reason, expected="") for reason in reasons]

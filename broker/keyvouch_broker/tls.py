@@ -1,0 +1,106 @@
+"""The broker's TLS certificates."""
+
+import ipaddress
+import ssl
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from keyvouch_attest import files, limits
+from keyvouch_attest.documents import read_text
+from keyvouch_attest.errors import InputError
+from keyvouch_broker.config import TlsFiles
+
+_CA_LIFETIME = timedelta(days=20 * 365)
+_BACKDATING = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    ca: str
+    certificate: bytes
+    key: bytes = field(repr=False)
+
+
+def new_authority(name: str) -> bytes:
+    """A CA's certificate and private key, in PEM."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = _name(name)
+    certificate = (
+        _certificate(subject, key, datetime.now(UTC) + _CA_LIFETIME)
+        .issuer_name(subject)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    return _pem(certificate) + _private_pem(key)
+
+
+def issue(authority: bytes, hosts: Iterable[str]) -> Credentials:
+    """A certificate for one run of the broker, whose key exists only in memory."""
+    ca = x509.load_pem_x509_certificate(authority)
+    ca_key = serialization.load_pem_private_key(authority, password=None)
+    if not isinstance(ca_key, ec.EllipticCurvePrivateKey):
+        raise TypeError("the stored CA has no ECDSA key")
+    key = ec.generate_private_key(ec.SECP256R1())
+    certificate = (
+        _certificate(_name("Keyvouch broker"), key, ca.not_valid_after_utc)
+        .issuer_name(ca.subject)
+        .add_extension(x509.SubjectAlternativeName(map(_host_name, sorted(hosts))), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .sign(ca_key, hashes.SHA256())
+    )
+    return Credentials(_pem(ca).decode(), _pem(certificate), _private_pem(key))
+
+
+def load(tls: TlsFiles, directory: Path) -> Credentials:
+    certificate, key, ca = (directory / path for path in (tls.certificate, tls.key, tls.ca))
+    credentials = Credentials(
+        read_text(ca, limits.SETTINGS_BYTES, "TLS CA"),
+        files.read_limited(certificate, limits.SETTINGS_BYTES, "TLS certificate"),
+        files.read_limited(key, limits.SETTINGS_BYTES, "TLS key"),
+    )
+    files.check_private(key, "TLS key")
+    try:  # gRPC would report a bad pair only as a failure to bind
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except ssl.SSLError:
+        raise InputError(f"{key} is not the unencrypted PEM key of {certificate}") from None
+    return credentials
+
+
+def _certificate(
+    subject: x509.Name, key: ec.EllipticCurvePrivateKey, expiry: datetime
+) -> x509.CertificateBuilder:
+    return x509.CertificateBuilder(
+        subject_name=subject,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=datetime.now(UTC) - _BACKDATING,
+        not_valid_after=expiry,
+    )
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+def _host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _pem(certificate: x509.Certificate) -> bytes:
+    return certificate.public_bytes(serialization.Encoding.PEM)
+
+
+def _private_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
