@@ -1,1 +1,48 @@
-"""Keyvouch."""
+"""Keyvouch: keys for attested confidential VMs. Each name is imported when it is first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from keyvouch_attest.errors import (
+    Denied,
+    InputError,
+    KeyvouchError,
+    Reason,
+    RetryLater,
+    VerificationError,
+)
+
+if TYPE_CHECKING:
+    from keyvouch.job import Job, attest
+    from keyvouch.member import Member
+    from keyvouch.sealed import inspect, seal, unseal
+
+__all__ = [
+    "Denied",
+    "InputError",
+    "Job",
+    "KeyvouchError",
+    "Member",
+    "Reason",
+    "RetryLater",
+    "VerificationError",
+    "attest",
+    "inspect",
+    "seal",
+    "unseal",
+]
+
+_HOMES = {
+    "attest": "job",
+    "Job": "job",
+    "Member": "member",
+    "inspect": "sealed",
+    "seal": "sealed",
+    "unseal": "sealed",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

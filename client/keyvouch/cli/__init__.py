@@ -1,11 +1,16 @@
 """The `keyvouch` command. Each command imports what it needs when it runs."""
 
+from keyvouch.cli import admin, audit, evidence, identity, key, policy, sandbox, seal
 from keyvouch.cli.common import group
 from keyvouch_attest.terminal import run_command
 
 app = group(
     "Release model and data keys only to attested confidential VMs, and prove it.", "keyvouch demo"
 )
+for command in (sandbox.demo, sandbox.sandbox, seal.seal, seal.unseal, seal.inspect):
+    app.command()(command)
+for module in (identity, key, policy, evidence, audit, admin):
+    app.add_typer(module.app, name=module.__name__.rpartition(".")[2])
 
 
 def main() -> None:

@@ -4,12 +4,22 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvouch_attest.terminal import printable
+from keyvouch_attest.errors import InputError, Reason
+from keyvouch_attest.terminal import command_group as group
+from keyvouch_attest.terminal import printable, say
+from keyvouch_attest.times import parse_moment
+
+if TYPE_CHECKING:
+    from keyvouch.member import Member
+
+__all__ = ["group", "say"]
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ProfileOption = Annotated[
@@ -22,22 +32,28 @@ SimulatorOption = Annotated[
     Path | None,
     typer.Option("--simulator", help="A simulated machine. Default: $KEYVOUCH_SIMULATOR"),
 ]
+AtOption = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="Such as 2026-11-15T09:30Z or 2026-11-15. Default: now"),
+]
+KeyName = Annotated[str, typer.Argument(metavar="NAME", help="owner/key")]
 
 
-def group(summary: str, example: str) -> typer.Typer:
-    # Plain help: rich's would double the start-up time and read [brackets] as markup.
-    return typer.Typer(
-        help=f"{summary}\n\n\b\nExample: {example}",
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-    )
+def connect(profile: Path | None, identity: Path | None) -> "Member":
+    from keyvouch.member import Member
+
+    return Member.connect(profile, identity)
 
 
-def say(*lines: object) -> None:
-    for line in lines:
-        print(printable(line))
+def moment(at: str | None) -> datetime:
+    try:
+        return datetime.now(UTC) if at is None else parse_moment(at)
+    except ValueError as error:
+        raise InputError(f"--at {at!r}: {error}") from None
+
+
+def reasons_as_json(reasons: Iterable[Reason]) -> list[dict[str, str]]:
+    return [{name: text for name, text in asdict(each).items() if text} for each in reasons]
 
 
 def print_json(data: object) -> None:

@@ -2,15 +2,22 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
-from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from keyvouch.cli.common import JsonFlag, SimulatorOption, group, print_json, say
-from keyvouch_attest.errors import InputError, Reason
+from keyvouch.cli.common import (
+    AtOption,
+    JsonFlag,
+    SimulatorOption,
+    group,
+    moment,
+    print_json,
+    reasons_as_json,
+    say,
+)
+from keyvouch_attest.errors import Reason
 
 if TYPE_CHECKING:
     from keyvouch_attest.evidence import Verified
@@ -31,10 +38,7 @@ def verify(
         list[Path],
         typer.Argument(metavar="DIR", help="A part's folder, a machine's, or several parts."),
     ],
-    at: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Such as 2026-11-15T09:30Z or 2026-11-15. Default: now"),
-    ] = None,
+    at: AtOption = None,
     as_json: JsonFlag = False,
     simulator: SimulatorOption = None,
 ) -> None:
@@ -46,12 +50,13 @@ def verify(
     \b
     Example: keyvouch evidence verify cpu/ gpu0/ gpu1/ --at 2026-11-15 --json
     """
+    from keyvouch.collection import simulator_roots
     from keyvouch_attest.evidence import NotGenuine, Trust
     from keyvouch_attest.evidence_dir import read_parts
     from keyvouch_attest.machine import verify_parts
     from keyvouch_attest.verifier import verify as verify_part
 
-    trust = Trust(datetime.now(UTC) if at is None else _parse_time(at), _roots(simulator))
+    trust = Trust(moment(at), simulator_roots(simulator))
     cpu, devices = read_parts(directories)
     alone = len(devices) + (cpu is not None) == 1
     try:
@@ -72,44 +77,9 @@ def verify(
         say(*_describe(parts))
 
 
-def _parse_time(text: str) -> datetime:
-    spelled = text.strip().upper().removesuffix("UTC").removesuffix("GMT")
-    if spelled != text.strip().upper():
-        spelled = f"{spelled.rstrip()}Z"
-    try:
-        return datetime.combine(date.fromisoformat(spelled.removesuffix("Z")), time(), UTC)
-    except ValueError:
-        pass
-    try:
-        moment = datetime.fromisoformat(spelled)
-        if moment.tzinfo is None:
-            raise InputError(f"--at {text!r} has no time zone: add Z for UTC, or such as +01:00")
-        if not 1970 <= moment.year < 9999:
-            raise ValueError
-    except ValueError:
-        raise InputError(
-            f"--at {text!r} is not a time such as 2026-11-15T09:30:00Z or 2026-11-15"
-        ) from None
-    return moment.astimezone(UTC)
-
-
-def _roots(flag: Path | None) -> frozenset[str]:
-    from keyvouch.settings import simulator_path
-
-    path = simulator_path(flag)
-    if path is None:
-        return frozenset()
-    from keyvouch_attest.sim import SimulatedMachine
-
-    return frozenset(SimulatedMachine.load(path).roots)
-
-
 def _summary(
     reasons: tuple[Reason, ...], claims: dict[str, Any], parts: dict[str, "Verified"]
 ) -> dict[str, Any]:
-    def listed(found: Iterator[Reason] | tuple[Reason, ...]) -> list[dict[str, str]]:
-        return [{name: text for name, text in asdict(each).items() if text} for each in found]
-
     if _ALONE in claims:
         shown = claims[_ALONE]
     else:
@@ -120,10 +90,14 @@ def _summary(
         }
     return {
         "genuine": not reasons,
-        "reasons": listed(reasons),
+        "reasons": reasons_as_json(reasons),
         "claims": shown,
-        "warnings": listed(r.about(name) for name, part in parts.items() for r in _warnings(part)),
-        "unchecked": listed(r.about(name) for name, part in parts.items() for r in _not_made(part)),
+        "warnings": reasons_as_json(
+            r.about(name) for name, part in parts.items() for r in _warnings(part)
+        ),
+        "unchecked": reasons_as_json(
+            r.about(name) for name, part in parts.items() for r in _not_made(part)
+        ),
     }
 
 

@@ -1,0 +1,3 @@
+from keyvouch.cli import main
+
+main()

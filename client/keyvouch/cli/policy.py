@@ -1,0 +1,148 @@
+"""`keyvouch policy`: which machines may have a key."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from keyvouch.cli.common import (
+    AtOption,
+    IdentityOption,
+    JsonFlag,
+    KeyName,
+    ProfileOption,
+    SimulatorOption,
+    connect,
+    group,
+    moment,
+    print_json,
+    reasons_as_json,
+    say,
+)
+from keyvouch_attest import limits
+from keyvouch_attest.errors import Denied, InputError, RetryLater
+from keyvouch_attest.terminal import printable
+
+if TYPE_CHECKING:
+    from keyvouch_attest.policy import Policy
+
+app = group("Draft, try and register policies.", "keyvouch policy draft > policy.toml")
+
+_File = Annotated[Path, typer.Argument(metavar="FILE", help="A policy in TOML.")]
+_Evidence = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="[EVIDENCE]...", help="Evidence folders. Default: this machine."),
+]
+
+
+@app.command()
+def draft(
+    evidence: _Evidence = None, at: AtOption = None, simulator: SimulatorOption = None
+) -> None:
+    """Print a policy that admits one machine, for you to review and widen.
+
+    \b
+    Example: keyvouch policy draft > policy.toml
+    """
+    from keyvouch import collection, policies
+    from keyvouch_attest.evidence import Trust
+    from keyvouch_attest.machine import verify_machine
+    from keyvouch_attest.policy import Policy, draft_policy
+
+    trust = Trust(moment(at), collection.simulator_roots(simulator))
+    machine = verify_machine(policies.gather(evidence or [], simulator), trust)
+    text = draft_policy(machine)
+    appraisal = Policy.parse(text, "the draft").appraise(machine, trust.now)
+    print(text, end="")
+    for reason in (*appraisal.denials, *appraisal.pending):
+        print(printable(f"warning: this machine would not pass: {reason}"), file=sys.stderr)
+
+
+@app.command("set")
+def set_policy(
+    name: KeyName,
+    file: _File,
+    profile: ProfileOption = None,
+    identity: IdentityOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Sign a policy and make it the key's current one.
+
+    \b
+    Example: keyvouch policy set acme/gpt2 policy.toml
+    """
+    text, _ = _read(file)
+    with connect(profile, identity) as owner:
+        version = owner.set_policy(name, text)
+    if as_json:
+        print_json({"key": name, "version": version})
+    else:
+        say(f"Set policy version {version} of {name}")
+
+
+@app.command()
+def show(
+    name: KeyName,
+    profile: ProfileOption = None,
+    identity: IdentityOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Print a key's policy, as you signed it.
+
+    \b
+    Example: keyvouch policy show acme/gpt2 > policy.toml
+    """
+    with connect(profile, identity) as owner:
+        policy = owner.get_policy(name)
+    if policy is None:
+        raise InputError(f"{name} has no policy, so no job can get it")
+    if as_json:
+        print_json({"key": name, "version": policy.version, "toml": policy.toml})
+    elif sys.stdout.isatty():
+        say(*policy.toml.expandtabs().splitlines())
+    else:
+        sys.stdout.buffer.write(policy.toml.encode())
+
+
+@app.command()
+def check(
+    file: _File,
+    evidence: _Evidence = None,
+    at: AtOption = None,
+    simulator: SimulatorOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Judge a machine as the broker would, and list each failed rule with its expected value.
+
+    Exits with 0 if it passes, 1 if it is denied, and 3 if it lacks current collateral.
+
+    \b
+    Example: keyvouch policy check policy.toml evidence/
+    """
+    from keyvouch import policies
+
+    _, policy = _read(file)
+    appraisal = policies.check(policy, policies.gather(evidence or [], simulator), moment(at))
+    refusal = Denied(appraisal.denials) if appraisal.denials else RetryLater(appraisal.pending)
+    if as_json:
+        print_json(
+            {
+                "passed": appraisal.passed,
+                "reasons": reasons_as_json(appraisal.denials),
+                "unchecked": reasons_as_json(appraisal.pending),
+                "waived": reasons_as_json(appraisal.waived),
+            }
+        )
+        raise typer.Exit(0 if appraisal.passed else refusal.exit_code)
+    if not appraisal.passed:
+        raise refusal
+    say("The machine passes.", *(f"  waived: {reason}" for reason in appraisal.waived))
+
+
+def _read(file: Path) -> tuple[str, "Policy"]:
+    from keyvouch_attest.documents import read_text
+    from keyvouch_attest.policy import Policy
+
+    text = read_text(file, limits.POLICY_BYTES, "policy")
+    return text, Policy.parse(text, f"policy {file}")

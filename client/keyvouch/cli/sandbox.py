@@ -1,0 +1,83 @@
+"""`keyvouch sandbox` and `keyvouch demo`."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from keyvouch.cli.common import JsonFlag, print_json
+from keyvouch_attest.errors import InputError
+
+
+def demo() -> None:
+    """Tell the whole story on this machine, with simulated hardware.
+
+    \b
+    Example: keyvouch demo
+    """
+    from keyvouch.sandbox.demo import tell_story
+
+    tell_story()
+
+
+def sandbox(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="Made on first use.")],
+    command: Annotated[list[str] | None, typer.Argument(metavar="[-- CMD...]")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=0, max=8, help="Default: as last time, at first 1.")
+    ] = None,
+    fault: Annotated[
+        list[str] | None, typer.Option(help="Spoil the machine for this use, as in: debug")
+    ] = None,
+    stop: Annotated[bool, typer.Option("--stop", help="Stop a broker left running.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run CMD with a broker, a simulated machine and the identity `dev`, all kept in DIR.
+
+    Without CMD, leave the broker running and print the environment for your shell. A sandbox
+    protects nothing: its keys are test keys.
+
+    \b
+    Example: keyvouch sandbox box --gpus 8 -- keyvouch key create dev/gpt2
+             eval "$(keyvouch sandbox box)"
+    """
+    from keyvouch.sandbox.box import Sandbox
+
+    options: dict[str, Any] = {"gpus": gpus}
+    box = Sandbox(
+        directory, **{name: value for name, value in options.items() if value is not None}
+    )
+    if stop:
+        box.stop()
+        return
+    with box:
+        environment = box.spoiled_environment(fault or ())
+        if command:
+            raise typer.Exit(_run(command, environment))
+        box.keep_running()
+    if as_json:
+        print_json(environment)
+    else:
+        for name, value in environment.items():
+            print(f"export {name}={shlex.quote(value)}")
+    stopper = shlex.join(["keyvouch", "sandbox", str(directory), "--stop"])
+    print(f"The broker is running. Stop it with: {stopper}", file=sys.stderr)
+
+
+def _run(command: list[str], environment: dict[str, str]) -> int:
+    # CMD finds this `keyvouch`, and its Python, even if their environment is not activated.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    try:
+        child = subprocess.Popen(command, env=os.environ | environment | {"PATH": path})
+    except OSError as error:
+        raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
+    signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to CMD as well
+    status = child.wait()
+    return status if status >= 0 else 128 - status

@@ -1,0 +1,76 @@
+"""Checking a broker's grant. No key is used until all of this has passed."""
+
+import hmac
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from keyvouch_attest import hpke, wire
+from keyvouch_attest.errors import Denied, VerificationError
+from keyvouch_attest.framing import sha256
+from keyvouch_attest.identity import fingerprint_of
+from keyvouch_attest.keys import Key, KeyId
+from keyvouch_attest.statements import Authentic, grant_context
+from keyvouch_attest.tlog.checkpoint import LogKey
+from keyvouch_attest.tlog.receipt import open_receipt
+from keyvouch_proto.v1.broker_pb2 import Grant, KeyBundle
+from keyvouch_proto.v1.log_pb2 import Entry, Outcome
+
+
+@dataclass(frozen=True)
+class Granted:
+    keys: list[Key]
+    entry: Entry
+    outcome: Outcome
+
+
+def open_grant(
+    grant: Grant,
+    *,
+    broker: LogKey,
+    request_hash: bytes,
+    names: Collection[str],
+    recipient: hpke.Recipient,
+) -> Granted:
+    # 1. The pinned broker signed a log that holds the entry.
+    entry, _ = open_receipt(grant.receipt, broker)
+
+    # 2. The entry grants this request, and commits to these very bytes.
+    logged: Entry.Decision | Entry.Access
+    if entry.HasField("decision") and entry.decision.released:
+        logged, logged_request = entry.decision, entry.decision.intent
+    else:
+        logged, logged_request = entry.access, entry.access.statement
+    if logged_request != request_hash:
+        raise VerificationError("the broker's receipt does not grant this request")
+    if (logged.wrapped_keys, logged.outcome) != (sha256(grant.wrapped_keys), sha256(grant.outcome)):
+        raise VerificationError("the broker's reply is not the one that it logged")
+    outcome = wire.parse(Outcome, grant.outcome, VerificationError)
+
+    # 3. Each key is the one that its owner made.
+    plain = recipient.unwrap(grant.wrapped_keys, context=grant_context(request_hash))
+    bundle = wire.parse(KeyBundle, plain, VerificationError)
+    owners = {key.name: key.owner for key in outcome.keys}
+    keys = [_committed(item, broker.public_key, owners) for item in bundle.keys]
+
+    # 4. They are all those asked for and logged, and no others.
+    given = sorted((key.id.name, key.id.version, key.test) for key in keys)
+    listed = sorted(
+        (key.name, version, key.test) for key in outcome.keys for version in key.versions
+    )
+    if given != listed or {key.id.name for key in keys} != set(names):
+        raise VerificationError("the broker gave other keys than those asked for")
+    return Granted(keys, entry, outcome)
+
+
+def _committed(item: KeyBundle.Key, broker: bytes, owners: dict[str, str]) -> Key:
+    try:
+        said = Authentic.verify(item.creation, broker=broker)
+    except Denied as error:
+        raise VerificationError(f"a key lacks its owner's commitment: {error.reasons[0]}") from None
+    body = said.statement.create_key
+    key = Key(KeyId(fingerprint_of(broker), body.name, body.version), body.test, item.secret)
+    if owners.get(body.name) != said.signer:
+        raise VerificationError("a key's commitment is not signed by the owner that the log names")
+    if not hmac.compare_digest(key.commitment, body.commitment):
+        raise VerificationError(f"the broker's {key.id} fails its owner's commitment")
+    return key

@@ -1,0 +1,25 @@
+"""Locks between processes, which the kernel frees however their holder ends."""
+
+import fcntl
+from pathlib import Path
+from typing import BinaryIO
+
+
+def lock(path: Path, *, shared: bool = False) -> BinaryIO:
+    """Wait for the lock. Closing the file releases it."""
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def is_locked(path: Path) -> bool:
+    with path.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

@@ -1,0 +1,160 @@
+"""What owners, operators and auditors ask of a broker."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+from google.protobuf.message import Message
+
+from keyvouch import settings
+from keyvouch.connection import Connection
+from keyvouch.grants import open_grant
+from keyvouch.settings import StrPath
+from keyvouch.signed_calls import Answer, SignedCalls
+from keyvouch_attest import hpke, names
+from keyvouch_attest.errors import VerificationError
+from keyvouch_attest.identity import Identity, PublicIdentity
+from keyvouch_attest.keys import KEY_BYTES, Key, KeyId
+from keyvouch_attest.profile import Profile
+from keyvouch_attest.statements import Authentic
+from keyvouch_attest.tlog.checkpoint import Checkpoint
+from keyvouch_attest.tlog.receipt import open_receipt
+from keyvouch_proto.v1 import statements_pb2 as says
+
+
+@dataclass(frozen=True)
+class KeyInfo:
+    name: str
+    versions: tuple[int, ...]
+    test: bool
+    policy_version: int  # 0 while it has no policy, and so is never released
+    created: datetime
+
+
+@dataclass(frozen=True)
+class SignedPolicy:
+    version: int
+    toml: str
+
+
+class Member:
+    """One identity's connection to one broker. The broker decides what that identity may do."""
+
+    def __init__(self, profile: Profile, identity: Identity, state: Path | None = None) -> None:
+        self._profile = profile
+        self._calls = SignedCalls(Connection(profile), identity, state)
+        self._checkpoint: Checkpoint | None = None
+        self.log_key = profile.log_key
+        self.broker = self._calls.connection.fingerprint
+
+    @classmethod
+    def connect(cls, profile: StrPath | None = None, identity: StrPath | None = None) -> Self:
+        return cls(settings.load_profile(profile), settings.load_identity(identity))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._calls.connection.close()
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """The log as of the last call."""
+        return self._checkpoint or self._ask(says.ReadEntries()).checkpoint
+
+    def create_key(self, name: str, *, test: bool | None = None) -> KeyInfo:
+        """Make a key here and give it to the broker. It is a test or a production key for life."""
+        names.owner_of(name)
+        test = self._profile.test_keys if test is None else test
+        key = Key(KeyId(self.broker, name, 1), test, secrets.token_bytes(KEY_BYTES))
+        body = says.CreateKey(name=name, version=1, test=test, commitment=key.commitment)
+        return KeyInfo(name, (1,), test, 0, self._command(body, key.secret))
+
+    def list_keys(self) -> list[KeyInfo]:
+        keys: list[KeyInfo] = []
+        while page := self._ask(says.ListKeys(after=keys[-1].name if keys else "")).reply.keys.keys:
+            keys += (
+                KeyInfo(k.name, tuple(k.versions), k.test, k.policy_version, _time(k.created_ms))
+                for k in page
+            )
+        return keys
+
+    def fetch_keys(self, key_names: Sequence[str]) -> list[Key]:
+        """Every version of the owner's own keys, to seal or unseal with. This is logged."""
+        wanted = names.check_key_names(list(dict.fromkeys(key_names)))
+        recipient = hpke.Recipient.generate()
+        answer = self._ask(says.FetchKeys(names=wanted, recipient=recipient.public_key))
+        granted = open_grant(
+            answer.reply.grant,
+            broker=self.log_key,
+            request_hash=answer.statement_hash,
+            names=wanted,
+            recipient=recipient,
+        )
+        if {key.owner for key in granted.outcome.keys} != {self._fingerprint}:
+            raise VerificationError("the broker gave a key that you did not make")
+        return granted.keys
+
+    def set_policy(self, name: str, toml: str) -> int:
+        """Sign and register a key's next policy. Returns its version."""
+        current = self.get_policy(name)
+        version = current.version + 1 if current else 1
+        self._command(says.SetPolicy(name=name, version=version, toml=toml))
+        return version
+
+    def get_policy(self, name: str) -> SignedPolicy | None:
+        names.owner_of(name)
+        reply = self._ask(says.GetPolicy(name=name)).reply
+        if not reply.HasField("policy"):
+            return None
+        said = Authentic.verify(reply.policy, broker=self.log_key.public_key)
+        body = said.statement.set_policy
+        if said.signer != self._fingerprint or body.name != name:
+            raise VerificationError(f"the broker holds a policy for {name} that you did not sign")
+        return SignedPolicy(body.version, body.toml)
+
+    def admit_owner(self, name: str, identity: PublicIdentity) -> None:
+        self._command(says.AdmitOwner(name=names.check_name(name), identity=identity.to_bytes()))
+
+    def admit_auditor(self, name: str, identity: PublicIdentity) -> None:
+        self._command(says.AdmitAuditor(name=names.check_name(name), identity=identity.to_bytes()))
+
+    def list_members(self) -> dict[str, dict[str, str]]:
+        """Fingerprints by name, under "owner" and under "auditor"."""
+        members = self._ask(says.ListMembers()).reply.members
+        roles = {"owner": members.owners, "auditor": members.auditors}
+        return {role: {m.name: m.fingerprint for m in each} for role, each in roles.items()}
+
+    def read_entries(self, start: int, count: int) -> list[bytes]:
+        """As many as fit in one reply. The caller checks them against `checkpoint`."""
+        return list(self._ask(says.ReadEntries(start=start, count=count)).reply.entries.blobs)
+
+    def read_objects(self, hashes: Sequence[bytes]) -> list[bytes]:
+        """As many as fit in one reply. The caller checks them against their hashes."""
+        return list(self._ask(says.ReadObjects(hashes=hashes)).reply.objects.blobs)
+
+    @property
+    def _fingerprint(self) -> str:
+        return self._calls.identity.public.fingerprint
+
+    def _ask(self, body: Message, secret: bytes = b"") -> Answer:
+        answer = self._calls.ask(body, secret)
+        self._checkpoint = answer.checkpoint
+        return answer
+
+    def _command(self, body: Message, secret: bytes = b"") -> datetime:
+        answer = self._ask(body, secret)
+        entry, _ = open_receipt(answer.reply.receipt, self.log_key)
+        if entry.command.statement != answer.statement_hash:
+            raise VerificationError("the broker's receipt is for another command")
+        return _time(entry.time_ms)
+
+
+def _time(time_ms: int) -> datetime:
+    return datetime.fromtimestamp(time_ms // 1000, UTC)

@@ -1,0 +1,48 @@
+"""The last checkpoint that this user saw of a broker, against rollbacks and forks."""
+
+from pathlib import Path
+from typing import Self
+
+from keyvouch import locks, settings
+from keyvouch_attest import files, limits
+from keyvouch_attest.documents import read_text
+from keyvouch_attest.errors import InputError, VerificationError
+from keyvouch_attest.identity import fingerprint_of
+from keyvouch_attest.tlog.checkpoint import Checkpoint, LogKey, open_checkpoint
+
+
+class SeenCheckpoint:
+    """Locked while in use, so that two commands cannot each accept a different fork."""
+
+    checkpoint: Checkpoint | None
+
+    def __init__(self, key: LogKey, state: Path | None = None) -> None:
+        self._key = key
+        folder = (state or settings.state_directory()) / fingerprint_of(key.public_key)
+        self.path = folder / "seen.checkpoint"
+
+    def __enter__(self) -> Self:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._lock = locks.lock(self.path.with_suffix(".lock"))
+        try:
+            self.checkpoint = self._read() if self.path.exists() else None
+        except BaseException:
+            self._lock.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def advance(self, checkpoint: Checkpoint) -> None:
+        """Remember a checkpoint that the caller has proved to be consistent with the last."""
+        if self.checkpoint is None or checkpoint.size > self.checkpoint.size:
+            files.write_atomically(self.path, checkpoint.note.encode())
+            self.checkpoint = checkpoint
+
+    def _read(self) -> Checkpoint:
+        note = read_text(self.path, limits.SETTINGS_BYTES, "checkpoint")
+        try:
+            return open_checkpoint(note, self._key)
+        except VerificationError as error:
+            raise InputError(f"the remembered checkpoint {self.path} is damaged: {error}") from None

@@ -1,0 +1,56 @@
+"""Settings come from an argument or flag, else from the environment."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from keyvouch_attest.errors import InputError
+
+if TYPE_CHECKING:
+    from keyvouch_attest.identity import Identity
+    from keyvouch_attest.profile import Profile
+
+PROFILE = "KEYVOUCH_PROFILE"
+IDENTITY = "KEYVOUCH_IDENTITY"
+SIMULATOR = "KEYVOUCH_SIMULATOR"
+STATE = "KEYVOUCH_STATE"
+
+StrPath = str | os.PathLike[str]
+
+
+def load_profile(given: StrPath | None) -> "Profile":
+    from keyvouch_attest.profile import Profile
+
+    return Profile.load(_required(given, PROFILE, "profile"))
+
+
+def identity_path(given: StrPath | None) -> Path:
+    return _required(given, IDENTITY, "identity")
+
+
+def load_identity(given: StrPath | None) -> "Identity":
+    from keyvouch_attest.identity import Identity
+
+    return Identity.load(identity_path(given))
+
+
+def simulator_path(given: StrPath | None) -> Path | None:
+    return _path(given, SIMULATOR)
+
+
+def state_directory() -> Path:
+    """Where the last checkpoint seen of each broker is kept."""
+    base = _path(None, "XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return _path(None, STATE) or base / "keyvouch"
+
+
+def _path(given: StrPath | None, variable: str) -> Path | None:
+    value = given or os.environ.get(variable)
+    return Path(value) if value else None
+
+
+def _required(given: StrPath | None, variable: str, what: str) -> Path:
+    path = _path(given, variable)
+    if path is None:
+        raise InputError(f"no {what}: pass one (--{what}), or set {variable}")
+    return path
