@@ -1,0 +1,1 @@
+"""Azure confidential VMs. Importing this package loads no verifier, so `layout` stays light."""
