@@ -3,8 +3,9 @@
 from keyvouch import settings
 from keyvouch.settings import StrPath
 from keyvouch_attest import sim
-from keyvouch_attest.errors import Denied, InputError, Reason
+from keyvouch_attest.errors import Denied, Reason
 from keyvouch_attest.evidence import Evidence, Machine
+from keyvouch_attest.framing import digest
 from keyvouch_attest.intent import device_nonce, report_data
 
 
@@ -13,12 +14,12 @@ def find_machine(simulator: Machine | StrPath | None) -> Machine:
     if isinstance(simulator, Machine):
         return simulator
     path = settings.simulator_path(simulator)
-    if path is None:
-        raise InputError(
-            "no TEE to collect evidence from, and no simulator was named: "
-            f"run inside `keyvouch sandbox`, or set {settings.SIMULATOR}"
-        )
-    return sim.SimulatedMachine.load(path)
+    if path is not None:
+        return sim.SimulatedMachine.load(path)
+
+    from keyvouch.collectors import guest, system
+
+    return guest.find_guest(system.THIS_SYSTEM)
 
 
 def simulator_roots(simulator: StrPath | None) -> frozenset[str]:
@@ -32,6 +33,15 @@ def collect(machine: Machine, intent: bytes) -> Evidence:
     _check_gpu_state(machine)
     devices = machine.report_devices(device_nonce(intent))
     return Evidence(machine.report_cpu(report_data(intent, devices)), devices)
+
+
+def recording_intent(nonce: bytes) -> bytes:
+    """Stands for the intent when evidence is only recorded.
+
+    Someone else may have chosen the nonce. Taken as it is, it could be their own intent, and the
+    recording would then get them this machine's keys.
+    """
+    return digest("recorded evidence", nonce)
 
 
 def _check_gpu_state(machine: Machine) -> None:

@@ -1,0 +1,68 @@
+"""A real confidential VM, and how it is recognised."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from keyvouch.collectors import azure, configfs, tpm
+from keyvouch.collectors.system import System
+from keyvouch.settings import SIMULATOR
+from keyvouch_attest.errors import InputError
+from keyvouch_attest.evidence import GpuState, Machine, Part
+
+if TYPE_CHECKING:
+    from keyvouch.collectors.nvml import Gpus
+
+_PCI_DEVICES = "sys/bus/pci/devices"
+_NVIDIA_CONTROL = "dev/nvidiactl"
+_NVIDIA_VENDOR, _DISPLAY_CLASS = 0x10DE, 0x03
+
+
+class Guest(Machine):
+    def __init__(self, cpu: Callable[[bytes], Part], gpus: "Gpus | None") -> None:
+        self._cpu, self._gpus = cpu, gpus
+
+    def gpu_state(self) -> GpuState | None:
+        return self._gpus.state() if self._gpus else None
+
+    def report_devices(self, nonce: bytes) -> tuple[Part, ...]:
+        return self._gpus.reports(nonce) if self._gpus else ()
+
+    def report_cpu(self, report_data: bytes) -> Part:
+        return self._cpu(report_data)
+
+    def admit_work(self) -> None:
+        if self._gpus:
+            self._gpus.admit_work()
+
+
+def find_guest(system: System) -> Guest:
+    """Looks only at local files and devices."""
+    # Azure first: under its paravisor a guest may show a configfs that gives no report.
+    for cpu in (azure.Paravisor(system), configfs.Configfs(system)):
+        if cpu.is_present():
+            return Guest(cpu.report, _find_gpus(system))
+    raise InputError(
+        f"no TEE to collect evidence from: found neither {system.root / configfs.REPORTS} "
+        "(SEV-SNP or TDX, Linux 6.7 or later) nor an Azure confidential VM's "
+        f"{system.root / tpm.DEVICE}. To simulate one, run inside `keyvouch sandbox`, "
+        f"or set {SIMULATOR}"
+    )
+
+
+def _find_gpus(system: System) -> "Gpus | None":
+    """The bus decides, not the driver, so that a missing driver cannot hide a GPU."""
+    count = sum(
+        int((device / "vendor").read_text(), 16) == _NVIDIA_VENDOR
+        and int((device / "class").read_text(), 16) >> 16 == _DISPLAY_CLASS
+        for device in (system.root / _PCI_DEVICES).glob("*")
+    )
+    if not count and not (system.root / _NVIDIA_CONTROL).exists():
+        return None
+    try:
+        from keyvouch.collectors.nvml import Gpus
+    except ModuleNotFoundError:
+        message = (
+            "this machine has NVIDIA GPUs: run `pip install 'keyvouch[nvidia]'` to attest them"
+        )
+        raise InputError(message) from None
+    return Gpus(system, count)
