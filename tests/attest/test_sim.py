@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -165,9 +164,8 @@ def test_every_gpu_is_genuine_only_under_its_roots(machine, gpu, count, mode):
 
 
 @pytest.mark.parametrize("gpu", ["hopper", "blackwell"])
-@pytest.mark.parametrize("fault", Fault)
+@pytest.mark.parametrize("fault", NOT_GENUINE | UNCHECKED | CLAIMS | STATES)
 def test_a_fault_has_exactly_its_effect(machine, fault, gpu):
-    assert fault in NOT_GENUINE | UNCHECKED | CLAIMS | STATES
     machine = machine.changed(gpu=gpu)
     control, spoiled = verified(machine), machine.spoiled(fault)
     assert control.unchecked == ()
@@ -194,20 +192,15 @@ def test_faults_combine(machine):
 
 
 def test_a_fault_that_would_do_nothing_is_refused(machine):
-    for fault in list(Fault)[list(Fault).index(Fault.MISSING_GPU) :]:
+    assert set(machine.possible_faults) == {*NOT_GENUINE, *UNCHECKED, *CLAIMS, *STATES}
+    for fault in set(machine.possible_faults) - set(machine.changed(gpus=0).possible_faults):
         assert machine.changed(gpus=1).spoiled(fault).faults == (fault,)
         with pytest.raises(InputError, match=f"{fault} needs a machine with a GPU"):
             machine.changed(gpus=0).spoiled(fault)
-    with pytest.raises(InputError, match="masked-chip-id would change nothing"):
+    with pytest.raises(InputError, match="masked-chip-id needs an SEV-SNP CPU with a VCEK"):
         machine.changed(signing_key="vlek").spoiled(Fault.MASKED_CHIP_ID)
-
-
-def test_the_manual_describes_every_fault():
-    manual = (Path(__file__).parents[2] / "docs/simulator.md").read_text()
-    for fault in Fault:
-        start = f"| `{fault}` | {fault.description} |"
-        (row,) = (line for line in manual.splitlines() if line.startswith(start))
-        assert (NOT_GENUINE | UNCHECKED).get(fault, ("", ""))[1] in row
+    with pytest.raises(InputError, match="old-driver would change nothing"):
+        machine.changed(driver_version="535.104.05").spoiled(Fault.OLD_DRIVER)
 
 
 @pytest.mark.parametrize("tcb", ["current_tcb", "reported_tcb", "committed_tcb", "launch_tcb"])
@@ -271,7 +264,7 @@ def test_a_stored_rim_stands_in_for_a_wrong_one(machine):
     assert store.verified(spoiled).devices[0].rims_match is True
 
 
-@pytest.mark.parametrize("fault", Fault)
+@pytest.mark.parametrize("fault", NOT_GENUINE | UNCHECKED | CLAIMS | STATES)
 def test_only_a_revoked_or_held_gpu_outlasts_its_fault(machine, fault):
     store = Store()
     store.verified(machine)

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from keyvouch_attest.sim import pki
 from keyvouch_attest.sim.models import CPUS
 from keyvouch_attest.sim.pki import Certificate, Party, Window, encode, explicit, sequence
-from keyvouch_attest.sim.spec import Condition, CpuSpec
+from keyvouch_attest.sim.spec import Condition, SnpSpec
 from keyvouch_attest.sim.vault import Vault
 
 CRLS = pki.Schedule(every=timedelta(days=30), lasts=timedelta(days=43))
@@ -56,14 +56,14 @@ def hardware_id(product: str, chip: str) -> bytes:
     return pki.derive(8 if product == "Turin" else 64, "chip id", product, chip)
 
 
-def signing_key(vault: Vault, cpu: CpuSpec) -> ec.EllipticCurvePrivateKey:
+def signing_key(vault: Vault, cpu: SnpSpec) -> ec.EllipticCurvePrivateKey:
     """As on real chips, one key for each firmware level; a VLEK serves a provider's whole fleet."""
     holder = (cpu.certified_chip or cpu.chip) if cpu.signing_key == "vcek" else PROVIDER
     levels = bytes((cpu.certified_tcb or cpu.reported_tcb).values())
     return pki.derive_key(vault.seed, cpu.signing_key, cpu.product, holder, levels)
 
 
-def attachments(vault: Vault, cpu: CpuSpec, now: datetime) -> dict[str, bytes]:
+def attachments(vault: Vault, cpu: SnpSpec, now: datetime) -> dict[str, bytes]:
     issuers = _authorities(vault, cpu.product, cpu.signing_key, cpu.crl == "revoked", cpu.untrusted)
     leaf = _leaf(vault, cpu, issuers.ask.subject, now)
     if cpu.certificate_table:
@@ -121,7 +121,7 @@ def _authorities(
     return _Authorities(ark, ask, pki.pem(ask, ark), _party(vault, f"ARK-{product}", ask_key))
 
 
-def _leaf(vault: Vault, cpu: CpuSpec, issuer: Party, now: datetime) -> Certificate:
+def _leaf(vault: Vault, cpu: SnpSpec, issuer: Party, now: datetime) -> Certificate:
     tcb = cpu.certified_tcb or cpu.reported_tcb
     reserved = range(5 if "fmc" in tcb else 4, 8)
     levels = {_TCB_ARCS[part]: level for part, level in tcb.items()} | dict.fromkeys(reserved, 0)
@@ -141,23 +141,9 @@ def _leaf(vault: Vault, cpu: CpuSpec, issuer: Party, now: datetime) -> Certifica
 
 @lru_cache(maxsize=64)
 def _crl(issuers: _Authorities, condition: Condition, window: Window) -> bytes:
-    root, entries = issuers.ark.subject, b""
-    if condition == "stale":
-        window = window.lapsed()
-    if condition == "revoked":
-        window = window.amended()
-        serials = [issuers.ark.serial + offset for offset in _REVOKED_SERIALS.values()]
-        entries = sequence(*(sequence(encode(n), pki.x509_time(window.start)) for n in serials))
-    number = x509.CRLNumber((window.start - pki.FOREVER.start) // timedelta(minutes=1))
-    body = sequence(
-        encode(1),
-        root.algorithm,
-        root.name,
-        pki.x509_time(window.start),
-        pki.x509_time(window.end),
-        entries,
-        explicit(0, sequence(pki.authority_key_id(root), pki.extension(number))),
-    )
+    root = issuers.ark.subject
+    serials = [issuers.ark.serial + offset for offset in _REVOKED_SERIALS.values()]
+    body = pki.crl_body(root, window.when(condition), serials if condition == "revoked" else [])
     return (issuers.forger if condition == "forged" else root).signed(body)
 
 

@@ -1,25 +1,26 @@
 """An SEV-SNP secure processor."""
 
 import struct
-from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 
 from keyvouch_attest.evidence import Part
 from keyvouch_attest.sim import amd, pki
 from keyvouch_attest.sim.models import CPUS
-from keyvouch_attest.sim.spec import CpuSpec, Tcb
+from keyvouch_attest.sim.spec import SnpSpec, Tcb
 from keyvouch_attest.sim.vault import Vault
 from keyvouch_attest.snp.products import PRODUCTS
 
 _TCB_LAYOUTS = {product.name: product.tcb_layout for product in PRODUCTS}
-_BODY = struct.Struct("<IIQ32xII8sQI4x64s48s32s96x32s32s8s24s64s8s4s4s8sQQ152x")
+_BODY = struct.Struct("<IIQ32xII8sQI4x64s48s32s48s48x32s32s8s24s64s8s4s4s8sQQ152x")
 
 
 class Cpu:
-    def __init__(self, vault: Vault, spec: CpuSpec) -> None:
+    def __init__(self, vault: Vault, spec: SnpSpec) -> None:
         self._vault, self._spec = vault, spec
         self._key = amd.signing_key(vault, spec)
-        self._issued: tuple[pki.Window, Mapping[str, bytes]] | None = None
+        # Every other period is a multiple of the CRL's.
+        self._attachments = amd.CRLS.issuer(partial(amd.attachments, vault, spec))
 
     def report(self, report_data: bytes, now: datetime) -> Part:
         body = _body(self._spec, self._spec.report_data or report_data)
@@ -27,20 +28,13 @@ class Cpu:
         signature = r.to_bytes(72, "little") + s.to_bytes(72, "little") + bytes(368)
         return Part("snp", body + signature, dict(self._attachments(now)))
 
-    def _attachments(self, now: datetime) -> Mapping[str, bytes]:
-        period, issued = amd.CRLS.at(now), self._issued  # every other period is a multiple of it
-        if issued is None or issued[0] != period:
-            files = amd.attachments(self._vault, self._spec, now)
-            issued = self._issued = period, files
-        return issued[1]
-
 
 def _tcb(product: str, tcb: Tcb) -> bytes:
     levels = {place: tcb[part] for part, place in _TCB_LAYOUTS[product].items()}
     return bytes(levels.get(place, 0) for place in range(8))
 
 
-def _body(cpu: CpuSpec, report_data: bytes) -> bytes:
+def _body(cpu: SnpSpec, report_data: bytes) -> bytes:
     model, is_vlek = CPUS[cpu.product], cpu.signing_key == "vlek"
     mitigations = model.mitigations if cpu.report_version >= 5 else 0
     return _BODY.pack(
@@ -55,6 +49,7 @@ def _body(cpu: CpuSpec, report_data: bytes) -> bytes:
         report_data,
         cpu.measurement,
         cpu.host_data,
+        cpu.id_key_digest,
         pki.derive(32, "report id", cpu.chip),
         b"\xff" * 32,  # the migration agent's report id
         _tcb(cpu.product, cpu.reported_tcb),

@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from keyvouch_attest import limits
 from keyvouch_attest.errors import InputError
 from keyvouch_attest.files import PRIVATE, check_private, read_limited, write_atomically
-from keyvouch_attest.sim.settings import Settings, settle, to_spec
+from keyvouch_attest.sim.assembly import to_spec
+from keyvouch_attest.sim.settings import Settings, settle
 from keyvouch_attest.sim.vault import RSA_BITS, SEED_BYTES, Vault
 
 VERSION = 1

@@ -1,4 +1,4 @@
-"""An SEV-SNP VM with up to eight confidential GPUs."""
+"""A confidential VM on any of the platforms, with up to eight confidential GPUs."""
 
 import hashlib
 from collections.abc import Callable
@@ -11,11 +11,15 @@ from typing import Self, Unpack
 
 from keyvouch_attest.errors import InputError
 from keyvouch_attest.evidence import GpuState, Machine, Part
-from keyvouch_attest.sim import amd, folder, nvidia, pki
+from keyvouch_attest.sim import amd, folder, intel, nvidia, pki
+from keyvouch_attest.sim.assembly import to_spec
+from keyvouch_attest.sim.azure import Paravisor
 from keyvouch_attest.sim.cpu import Cpu
-from keyvouch_attest.sim.faults import Fault
+from keyvouch_attest.sim.faults import Fault, possible
 from keyvouch_attest.sim.gpu import Gpu
-from keyvouch_attest.sim.settings import Options, Settings, new_serial, settle, to_spec
+from keyvouch_attest.sim.settings import Options, Settings, new_serial, settle
+from keyvouch_attest.sim.spec import SnpSpec
+from keyvouch_attest.sim.tdx import TrustDomain
 from keyvouch_attest.sim.vault import Vault
 
 Clock = Callable[[], datetime]
@@ -82,12 +86,15 @@ class SimulatedMachine(Machine):
 
     @cached_property
     def roots(self) -> frozenset[str]:
-        """Hex SHA-256 of the public keys of the AMD, NVIDIA device and NVIDIA RIM roots."""
-        seed = self._vault.seed
+        """Hex SHA-256 of the public keys of this CPU's root and of NVIDIA's two."""
+        seed, is_amd = self._vault.seed, isinstance(self._spec.cpu, SnpSpec)
+        cpu = pki.spki(self._vault.ark) if is_amd else intel.root(seed).subject.spki
         keys = [root.subject.spki for root in (nvidia.device_root(seed), nvidia.rim_root(seed))]
-        return frozenset(
-            hashlib.sha256(key).hexdigest() for key in (*keys, pki.spki(self._vault.ark))
-        )
+        return frozenset(hashlib.sha256(key).hexdigest() for key in (*keys, cpu))
+
+    @property
+    def tee(self) -> str:
+        return str(self._settings["tee"])
 
     @property
     def gpus(self) -> int:
@@ -97,25 +104,36 @@ class SimulatedMachine(Machine):
     def faults(self) -> tuple[Fault, ...]:
         return tuple(self._settings["faults"])
 
+    @property
+    def possible_faults(self) -> tuple[Fault, ...]:
+        """Those that this machine can be given."""
+        return possible(self._spec)
+
     def gpu_state(self) -> GpuState | None:
         return GpuState(self._spec.confidential, self._spec.devtools) if self.gpus else None
 
     def report_devices(self, nonce: bytes) -> tuple[Part, ...]:
         _check_size("a device nonce", nonce, 32)
         now = self._now()
-        return tuple(gpu.report(nonce, now) for gpu in self._gpus)
+        return tuple(device.report(nonce, now) for device in (*self._gpus, *self._switches))
 
     def report_cpu(self, report_data: bytes) -> Part:
         _check_size("report data", report_data, 64)
         return self._cpu.report(report_data, self._now())
 
     @cached_property
-    def _cpu(self) -> Cpu:
-        return Cpu(self._vault, self._spec.cpu)
+    def _cpu(self) -> Cpu | TrustDomain | Paravisor:
+        vault, spec, azure = self._vault, self._spec.cpu, self._spec.azure
+        cpu = Cpu(vault, spec) if isinstance(spec, SnpSpec) else TrustDomain(vault.seed, spec)
+        return Paravisor(vault.seed, azure, cpu) if azure else cpu
 
     @cached_property
     def _gpus(self) -> list[Gpu]:
         return [Gpu(self._vault.seed, gpu) for gpu in self._spec.gpus]
+
+    @cached_property
+    def _switches(self) -> list[Gpu]:
+        return [Gpu(self._vault.seed, switch) for switch in self._spec.switches]
 
     def _now(self) -> datetime:
         now = self._clock()
@@ -126,9 +144,12 @@ class SimulatedMachine(Machine):
     def _signatures_ahead(self) -> dict[bytes, bytes]:
         """The RSA signatures that this machine needs in the coming years, spoiled or healthy."""
         recorder, now = replace(self._vault, used=set()), self._now()
-        for spec in (self._spec, to_spec(self._settings | {"faults": []})):
-            for period in range(_CRLS_SIGNED_AHEAD):
-                amd.attachments(recorder, spec.cpu, now + period * amd.CRLS.every)
+        # Whatever the platform, since `changed` makes an AMD machine of any.
+        healthy = to_spec(self._settings | {"faults": [], "tee": "snp"})
+        for cpu in (self._spec.cpu, healthy.cpu):
+            if isinstance(cpu, SnpSpec):
+                for period in range(_CRLS_SIGNED_AHEAD):
+                    amd.attachments(recorder, cpu, now + period * amd.CRLS.every)
         return {index: recorder.signatures[index] for index in recorder.used}
 
 

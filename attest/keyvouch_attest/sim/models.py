@@ -1,5 +1,6 @@
 """The hardware that can be simulated, with up-to-date firmware."""
 
+import hashlib
 from dataclasses import dataclass
 
 from keyvouch_attest.sim.spec import Tcb
@@ -56,6 +57,12 @@ class GpuModel:
     vbios_version: str
     driver_indexes: tuple[int, ...]  # the measurements that each RIM speaks of
     vbios_indexes: tuple[int, ...]
+    measurements: int = 64
+
+    @property
+    def product(self) -> str:
+        """The family as RIMs spell it."""
+        return self.family.replace("_", "")
 
 
 HOPPER = GpuModel(
@@ -76,4 +83,19 @@ BLACKWELL = GpuModel(
     driver_indexes=tuple(range(40, 62)),
     vbios_indexes=(*range(14), *range(15, 21)),
 )
+SWITCH = GpuModel(
+    family="LS_10",
+    provisioner="1",
+    board=("5612", "0002", "890"),
+    driver_version="",
+    vbios_version="96.10.6D.00.01",
+    driver_indexes=(),
+    vbios_indexes=tuple(range(31)),
+    measurements=31,
+)
 GPUS = {"hopper": HOPPER, "blackwell": BLACKWELL}
+DEVICES = GPUS | {"switch": SWITCH}
+
+# Azure's paravisor: its launch measurement, and the digest of the key that signs it on SNP.
+PARAVISOR = hashlib.sha384(b"Keyvouch simulated paravisor").digest()
+PARAVISOR_ID_KEY = hashlib.sha384(b"Keyvouch simulated paravisor's ID key").digest()

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import AuthorityInformationAccessOID, ExtendedKeyUsageOID
 
 from keyvouch_attest.sim import pki
-from keyvouch_attest.sim.models import HOPPER, GpuModel
+from keyvouch_attest.sim.models import BLACKWELL, HOPPER, SWITCH, GpuModel
 from keyvouch_attest.sim.pki import Certificate, Party, Window, encode, explicit, sequence, tagged
 from keyvouch_attest.sim.spec import Condition
 
@@ -28,9 +28,8 @@ _OCSP_LOCATION = pki.extension(x509.AuthorityInformationAccess([_OCSP_SERVICE]))
 _REVOCATION_REASONS = {"revoked": 1, "held": 6}  # keyCompromise, certificateHold
 
 
-def unknown_seed(seed: bytes) -> bytes:
-    """For authorities with the right names and the wrong keys."""
-    return pki.derive(32, "impostor", seed)
+def pdi(chip: str) -> bytes:
+    return pki.derive(8, "pdi", chip)
 
 
 @lru_cache(maxsize=64)
@@ -41,14 +40,14 @@ def device_root(seed: bytes) -> Certificate:
 
 @lru_cache(maxsize=64)
 def device_authorities(seed: bytes, model: GpuModel) -> Chain:
-    root, family = device_root(seed), model.family
+    root, family = device_root(seed), (HOPPER if model is SWITCH else model).family
     identity = _certify(
         _party(seed, CN=f"NVIDIA {family} Identity", O=ORGANISATION),
         root.subject,
         [*_CA, pki.crl_location("http://crl.invalid/crl/l1-root.crl"), _OCSP_LOCATION],
     )
     provisioner = _certify(
-        _authority(seed, f"NVIDIA {family} Provisioner ICA {model.provisioner}"),
+        _authority(seed, f"NVIDIA {model.family} Provisioner ICA {model.provisioner}"),
         identity.subject,
         [*_CA, pki.crl_location(f"http://crl.invalid/crl/l2-{family.lower()}.crl"), _OCSP_LOCATION],
     )
@@ -60,10 +59,10 @@ def device_chain(
 ) -> Chain:
     """The chain of a device whose firmware `fwid` signs reports with `key`."""
     authorities = device_authorities(seed, model)
-    serial = b"\x41" + pki.derive(8, "pdi", chip)
+    serial = (b"\x50" if model is SWITCH else b"\x41") + pdi(chip)
     rom = pki.ec_party(_device_name(model, serial, "BROM"), pki.derive_key(seed, "rom", chip))
     rom_extensions = [pki.constraints(ca=True), pki.SIGNS_CERTIFICATES]
-    if model is not HOPPER:
+    if model is BLACKWELL:
         rom_extensions.append(_OCSP_LOCATION)
     ueid = b"\x53" + pki.derive(19, "ueid", chip, fwid)
     firmware = pki.ec_party(_device_name(model, ueid, "FMC LF"), key)
@@ -94,13 +93,15 @@ def _rim_authorities(seed: bytes, model: GpuModel) -> Chain:
     """Like NVIDIA's, these two use GeneralizedTime before 2050, against RFC 5280."""
     root = rim_root(seed)
     family = _certify(
-        _authority(seed, f"NVIDIA Reference Value {model.family} CA"),
+        _authority(seed, f"NVIDIA Reference Value {model.product} CA"),
         root.subject,
         [*_CA, pki.crl_location("http://crl.invalid/crl-corim/l1-corim"), _OCSP_LOCATION],
         time=pki.generalized_time,
     )
     issuing = _certify(
-        _authority(seed, f"NVIDIA Reference Value L3 {model.family} 002"),
+        _authority(
+            seed, f"NVIDIA Reference Value L3 {model.product} {1 if model is SWITCH else 2:03}"
+        ),
         family.subject,
         [pki.constraints(ca=True, path_length=0), pki.SIGNS_CERTIFICATES_AND_CRLS, _OCSP_LOCATION],
         time=pki.generalized_time,
@@ -114,7 +115,8 @@ def rim_signer(
 ) -> tuple[ec.EllipticCurvePrivateKey, Chain]:
     authorities = _rim_authorities(seed, model)
     key = pki.derive_key(seed, "RIM signer", model.family, purpose, window.start.isoformat())
-    name = pki.name(C="US", ST="CA", L="Santa Clara", O=ORGANISATION, CN="HCC RIM L4 Signer")
+    common_name = "NVIDIA Reference Value L4 LS10" if model is SWITCH else "HCC RIM L4 Signer"
+    name = pki.name(C="US", ST="CA", L="Santa Clara", O=ORGANISATION, CN=common_name)
     extensions = [pki.constraints(ca=False), pki.SIGNS_DATA, _OCSP_LOCATION]
     signer = _certify(pki.ec_party(name, key), authorities[0].subject, extensions, window=window)
     return key, (signer, *authorities)
@@ -122,11 +124,8 @@ def rim_signer(
 
 def answer(seed: bytes, about: Certificate, window: Window, condition: Condition = "good") -> bytes:
     """An OCSP response from a responder that the certificate's own issuer appointed."""
-    status = tagged(0x80)
-    if condition == "stale":
-        window = window.lapsed()
+    status, window = tagged(0x80), window.when(condition)
     if condition in _REVOCATION_REASONS:
-        window = window.amended()
         reason = tagged(0x0A, bytes([_REVOCATION_REASONS[condition]]))
         status = explicit(1, pki.generalized_time(window.start), explicit(0, reason))
     responder = _responder(seed, about.issuer, condition == "forged")
@@ -150,7 +149,7 @@ shared_answer = lru_cache(maxsize=256)(answer)  # for certificates that many dev
 @lru_cache(maxsize=256)
 def _responder(seed: bytes, issuer: Party, forged: bool) -> Certificate:
     if forged:
-        seed = unknown_seed(seed)
+        seed = pki.unknown_seed(seed)
         issuer = pki.ec_party(issuer.name, pki.derive_key(seed, issuer.name))
     extensions = [
         pki.constraints(ca=False, critical=False),
@@ -172,7 +171,7 @@ def _authority(seed: bytes, common_name: str) -> Party:
 
 
 def _device_name(model: GpuModel, serial: bytes, layer: str) -> bytes:
-    common_name = f"{model.family} A01 GSP {layer}"
+    common_name = f"{model.family} A01 {'FSP' if model is SWITCH else 'GSP'} {layer}"
     return pki.name(SERIAL=serial.hex().upper(), C="US", O=ORGANISATION, CN=common_name)
 
 
@@ -193,7 +192,7 @@ def _fwid_extension(model: GpuModel, firmware: Party, fwid: bytes) -> bytes:
     def hashed(digest: bytes) -> bytes:
         return sequence(pki.oid(pki.SHA384_OID), encode(digest))
 
-    if model is HOPPER:
+    if model is not BLACKWELL:
         return pki.raw_extension("2.23.133.5.4.1", sequence(encode(1), firmware.spki, hashed(fwid)))
     tcb_info = sequence(
         tagged(0x80, b"NVIDIA"),

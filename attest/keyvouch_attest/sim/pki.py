@@ -9,8 +9,8 @@ import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import cache
-from typing import Self
+from functools import cache, lru_cache
+from typing import Self, TypeVar
 
 from cryptography import x509
 from cryptography.hazmat import asn1
@@ -20,9 +20,20 @@ from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from keyvouch_attest.framing import frame
+from keyvouch_attest.sim.spec import Condition
+
+T = TypeVar("T")
 
 SHA384_OID = "2.16.840.1.101.3.4.2.2"
-_ECDSA = ec.ECDSA(hashes.SHA384(), deterministic_signing=True)
+P256, P384 = ec.SECP256R1(), ec.SECP384R1()
+_ECDSA = {
+    P256.name: ec.ECDSA(hashes.SHA256(), deterministic_signing=True),
+    P384.name: ec.ECDSA(hashes.SHA384(), deterministic_signing=True),
+}
+_ECDSA_OIDS = {
+    P256.name: x509.SignatureAlgorithmOID.ECDSA_WITH_SHA256,
+    P384.name: x509.SignatureAlgorithmOID.ECDSA_WITH_SHA384,
+}
 _BACKDATING = timedelta(minutes=5)  # for verifiers whose clocks run behind
 
 
@@ -74,6 +85,12 @@ class Window:
         """For bad news, which must supersede the good news of the same period."""
         return type(self)(self.start + timedelta(minutes=1), self.end)
 
+    def when(self, condition: Condition) -> Self:
+        """The window of a list or an answer that is in this condition."""
+        if condition == "stale":
+            return self.lapsed()
+        return self.amended() if condition in ("revoked", "held") else self
+
 
 FOREVER = Window(datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC))
 
@@ -89,21 +106,42 @@ class Schedule:
         start = FOREVER.start + (now - FOREVER.start) // self.every * self.every - _BACKDATING
         return Window(start, start + self.lasts)
 
+    def issuer(self, issue: Callable[[datetime], T]) -> Callable[[datetime], T]:
+        """`issue`, called once in each period."""
+        latest = lru_cache(maxsize=1)(issue)
+        return lambda now: latest(self.at(now).start + _BACKDATING)
+
 
 def derive(size: int, *names: bytes | str | int) -> bytes:
     return hashlib.shake_256(frame("simulator", *names)).digest(size)
 
 
-def derive_key(seed: bytes, *names: bytes | str | int) -> ec.EllipticCurvePrivateKey:
+def unknown_seed(seed: bytes) -> bytes:
+    """For authorities with the right names and the wrong keys."""
+    return derive(32, "impostor", seed)
+
+
+def derive_key(
+    seed: bytes, *names: bytes | str | int, curve: ec.EllipticCurve = P384
+) -> ec.EllipticCurvePrivateKey:
     # One byte short of the group's order, and so always in range.
-    return ec.derive_private_key(1 + int.from_bytes(derive(47, seed, *names)), ec.SECP384R1())
+    scalar = derive(curve.key_size // 8 - 1, seed, *names)
+    return ec.derive_private_key(1 + int.from_bytes(scalar), curve)
 
 
 def sign_raw(
-    key: ec.EllipticCurvePrivateKey, message: bytes, *, bad: bool = False
+    key: ec.EllipticCurvePrivateKey, message: bytes, *, bad: bool = False, repeatable: bool = True
 ) -> tuple[int, int]:
-    r, s = decode_dss_signature(key.sign(message, _ECDSA))
+    ecdsa = _ECDSA[key.curve.name]
+    r, s = decode_dss_signature(
+        key.sign(message, ecdsa if repeatable else ec.ECDSA(ecdsa.algorithm))
+    )
     return r ^ bad, s
+
+
+def sign_joined(key: ec.EllipticCurvePrivateKey, message: bytes, **how: bool) -> bytes:
+    """r, then s, each big-endian and as long as the key."""
+    return b"".join(half.to_bytes(key.key_size // 8) for half in sign_raw(key, message, **how))
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,8 +168,10 @@ def spki(key: ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey) -> bytes:
 
 def ec_party(name: bytes, key: ec.EllipticCurvePrivateKey) -> Party:
     point = key.public_key().public_bytes(Encoding.X962, PublicFormat.UncompressedPoint)
-    algorithm = sequence(oid(x509.SignatureAlgorithmOID.ECDSA_WITH_SHA384.dotted_string))
-    return Party(name, spki(key), point, algorithm, lambda body: key.sign(body, _ECDSA))
+    algorithm, ecdsa = _ECDSA_OIDS[key.curve.name].dotted_string, _ECDSA[key.curve.name]
+    return Party(
+        name, spki(key), point, sequence(oid(algorithm)), lambda body: key.sign(body, ecdsa)
+    )
 
 
 _ATTRIBUTES = {
@@ -164,12 +204,15 @@ def constraints(*, ca: bool, path_length: int | None = None, critical: bool = Tr
     return extension(x509.BasicConstraints(ca, path_length), critical=critical)
 
 
-def _usage(*, data: bool = False, certificates: bool = False, crls: bool = False) -> bytes:
-    usage = x509.KeyUsage(data, False, False, False, False, certificates, crls, False, False)
+def _usage(
+    *, data: bool = False, commits: bool = False, certificates: bool = False, crls: bool = False
+) -> bytes:
+    usage = x509.KeyUsage(data, commits, False, False, False, certificates, crls, False, False)
     return extension(usage, critical=True)
 
 
 SIGNS_DATA = _usage(data=True)
+SIGNS_AND_COMMITS = _usage(data=True, commits=True)
 SIGNS_CERTIFICATES = _usage(certificates=True)
 SIGNS_CERTIFICATES_AND_CRLS = _usage(certificates=True, crls=True)
 
@@ -214,6 +257,21 @@ def certify(
         explicit(3, sequence(*extensions)),
     )
     return Certificate(subject, issuer, serial, issuer.signed(body))
+
+
+def crl_body(issuer: Party, window: Window, revoked: Iterable[int]) -> bytes:
+    since = x509_time(window.start)
+    entries = [sequence(encode(serial), since) for serial in revoked]
+    number = x509.CRLNumber((window.start - FOREVER.start) // timedelta(minutes=1))
+    return sequence(
+        encode(1),
+        issuer.algorithm,
+        issuer.name,
+        since,
+        x509_time(window.end),
+        sequence(*entries) if entries else b"",
+        explicit(0, sequence(authority_key_id(issuer), extension(number))),
+    )
 
 
 def base64_lines(certificate: Certificate) -> str:

@@ -8,10 +8,9 @@ from functools import lru_cache
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from keyvouch_attest.sim import nvidia, pki
-from keyvouch_attest.sim.models import GpuModel
+from keyvouch_attest.sim.models import SWITCH, GpuModel
 from keyvouch_attest.sim.spec import RimCondition
 
-MEASUREMENTS = 64
 BLANK = bytes(48)
 
 _SWID = "http://standards.iso.org/iso/19770/-2/2015/schema.xsd"
@@ -21,16 +20,19 @@ _DSIG = "http://www.w3.org/2000/09/xmldsig#"
 _MORE = "http://www.w3.org/2001/04/xmldsig-more#"
 _C14N = "http://www.w3.org/2006/12/xml-c14n11"
 _NAMESPACES = {"xmlns": _SWID, "xmlns:ns0": _SWID, "xmlns:ns2": _HASHES}
+_RESOURCES = 64
 _ALTERNATIVES = {6: 2, 12: 4, 23: 2, 24: 2, 32: 2, 34: 2, 35: 4, 36: 2}
+_SWITCH_ALTERNATIVES = dict.fromkeys(range(9, 26), 4)
 
 
 @lru_cache(maxsize=64)
 def references(model: GpuModel, kind: str, version: str) -> dict[int, list[bytes]]:
     """The values allowed at each index that a "driver" or "vbios" RIM speaks of."""
+    alternatives = _SWITCH_ALTERNATIVES if model is SWITCH else _ALTERNATIVES
     return {
         index: [
             pki.derive(len(BLANK), "measurement", model.family, kind, version, index, alternative)
-            for alternative in range(_ALTERNATIVES.get(index, 1))
+            for alternative in range(alternatives.get(index, 1))
         ]
         for index in (model.driver_indexes if kind == "driver" else model.vbios_indexes)
     }
@@ -93,26 +95,26 @@ def _resource(index: int, values: list[bytes] | None) -> str:
 
 def _document(model: GpuModel, kind: str, version: str) -> str:
     allowed = references(model, kind, version)
-    resources = [_resource(index, allowed.get(index)) for index in range(MEASUREMENTS)]
+    resources = [_resource(index, allowed.get(index)) for index in range(_RESOURCES)]
     meta: dict[str, object] = {
         "xmlns:ns1": _TCG,
         "colloquialVersion": version,
-        "edition": "GPU",
-        "product": model.family,
+        "edition": "SWITCH" if model is SWITCH else "GPU",
+        "product": model.product,
         "revision": "r1",
         "PayloadType": "direct",
         "ns1:BindingSpec": "RIMIM",
         "ns1:BindingSpecVersion": "1.01",
         "ns1:PlatformManufacturerId": 5703,
         "ns1:PlatformManufacturerStr": nvidia.ORGANISATION,
-        "ns1:PlatformModel": model.family,
+        "ns1:PlatformModel": model.product,
         "ns1:FirmwareManufacturer": nvidia.ORGANISATION,
         "ns1:FirmwareManufacturerId": 5703,
     }
     identity: dict[str, object] = {
         **_NAMESPACES,
         "corpus": "false",
-        "name": model.family,
+        "name": model.product,
         "patch": "false",
         "supplemental": "false",
         "tagId": pki.derive(48, "tag", model.family, kind, version).hex(),
@@ -148,12 +150,12 @@ def _sign(document: str, key: ec.EllipticCurvePrivateKey, chain: nvidia.Chain) -
     )
     # What is signed spells out the namespaces that the element inherits.
     namespace = {"xmlns:ds": _DSIG}
-    r, s = pki.sign_raw(key, ds("SignedInfo", *information, **_NAMESPACES, **namespace).encode())
+    signed = ds("SignedInfo", *information, **_NAMESPACES, **namespace).encode()
     certificates = (ds("X509Certificate", pki.base64_lines(link)) for link in chain)
     signature = ds(
         "Signature",
         ds("SignedInfo", *information),
-        ds("SignatureValue", base64.b64encode(r.to_bytes(48) + s.to_bytes(48)).decode()),
+        ds("SignatureValue", base64.b64encode(pki.sign_joined(key, signed)).decode()),
         ds("KeyInfo", ds("X509Data", *certificates)),
         **namespace,
     )

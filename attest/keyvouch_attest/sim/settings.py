@@ -8,13 +8,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from keyvouch_attest.errors import InputError
-from keyvouch_attest.sim.faults import Fault, spoil
-from keyvouch_attest.sim.models import CPUS, GPUS
-from keyvouch_attest.sim.spec import CpuSpec, GpuSpec, Spec, Tcb
+from keyvouch_attest.sim.faults import Fault
+from keyvouch_attest.sim.models import CPUS, GPUS, SWITCH
+from keyvouch_attest.sim.spec import PPCIE_GPUS, Tcb
 
 MAX_GPUS = 8
 TCBS = ("current_tcb", "reported_tcb", "committed_tcb", "launch_tcb")
-_CPU_SETTINGS = ("product", "report_version", "signing_key", "certificate_table", *TCBS)
+TEES = ("snp", "tdx", "azure-snp", "azure-tdx")
+_GPU_MODES = ("auto", "spt", "mpt", "ppcie")
+# The hardware that a mode comes with.
+_MODE_NEEDS: dict[str, dict[str, Any]] = {
+    "mpt": {"gpu": "blackwell"},
+    "ppcie": {"gpu": "hopper", "gpus": PPCIE_GPUS},
+}
 # What goes back to its default when the hardware changes under it.
 _DEPENDENTS = {"product": TCBS, "gpu": ("driver_version", "vbios_version")}
 
@@ -22,17 +28,22 @@ _DEPENDENTS = {"product": TCBS, "gpu": ("driver_version", "vbios_version")}
 class Options(TypedDict, total=False):
     """Each may be left out or None, to keep what the machine has."""
 
+    tee: str | None
     gpus: int | None
     gpu: str | None
+    gpu_mode: str | None
     product: str | None
     report_version: int | None
     signing_key: str | None
     certificate_table: bool | None
+    quote_version: int | None
+    evaluation_number: int | None
     serial: str | None
     measurement: bytes | str | None
     host_data: bytes | str | None
     driver_version: str | None
     vbios_version: str | None
+    switch_version: str | None
     current_tcb: Tcb | None
     reported_tcb: Tcb | None
     committed_tcb: Tcb | None
@@ -53,45 +64,40 @@ def settle(options: Mapping[str, Any], base: Settings | None = None) -> Settings
     for name in given.keys() - Options.__annotations__.keys():
         raise InputError(f"unknown setting {name!r}{_suggestion(name, Options.__annotations__)}")
     kept = dict(base or {})
+    if "gpu_mode" in given:
+        given["gpu_mode"] = _choice("gpu_mode", given["gpu_mode"], _GPU_MODES)
+        given = _MODE_NEEDS.get(given["gpu_mode"], {}) | given
     for name, choices, default in (("product", CPUS, "Genoa"), ("gpu", GPUS, "hopper")):
         given[name] = _choice(name, given.get(name, kept.get(name, default)), choices)
         if given[name] != kept.get(name):
             kept = {key: value for key, value in kept.items() if key not in _DEPENDENTS[name]}
     values = _defaults(given["product"], given["gpu"]) | kept
     tcbs = {name: _tcb(name, given.get(name, {}), values[name]) for name in TCBS}
-    return _checked(values | given) | tcbs
-
-
-def to_spec(settings: Settings) -> Spec:
-    cpu = CpuSpec(
-        chip=settings["serial"],
-        measurement=bytes.fromhex(settings["measurement"]),
-        host_data=bytes.fromhex(settings["host_data"]),
-        **{name: settings[name] for name in _CPU_SETTINGS},
-    )
-    gpus = tuple(
-        GpuSpec(
-            architecture=settings["gpu"],
-            chip=f"{settings['serial']}/{settings['gpu']}/{index}",
-            has_peers=settings["gpus"] > 1,
-            driver_version=settings["driver_version"],
-            vbios_version=settings["vbios_version"],
-        )
-        for index in range(settings["gpus"])
-    )
-    return spoil(Spec(cpu=cpu, gpus=gpus), settings["faults"])
+    settings = _checked(values | given) | tcbs
+    needs = _MODE_NEEDS.get(settings["gpu_mode"], {})
+    for name in (name for name in needs if settings[name] != needs[name]):
+        if "gpu_mode" in given:
+            mode = settings["gpu_mode"]
+            raise InputError(f"gpu_mode {mode} needs {name} = {needs[name]}, not {settings[name]}")
+        settings["gpu_mode"] = "auto"  # the old mode goes with the old GPUs
+    return settings
 
 
 def _defaults(product: str, gpu: str) -> Settings:
     return {
         "serial": new_serial(),
         "faults": [],
+        "tee": "snp",
+        "quote_version": 4,
+        "evaluation_number": 20,
         "report_version": 5,
         "signing_key": "vcek",
         "certificate_table": False,
         "measurement": hashlib.sha384(b"Keyvouch simulated guest image").digest(),
         "host_data": bytes(32),
         "gpus": 0,
+        "gpu_mode": "auto",
+        "switch_version": SWITCH.vbios_version,
         "driver_version": GPUS[gpu].driver_version,
         "vbios_version": GPUS[gpu].vbios_version,
     } | dict.fromkeys(TCBS, CPUS[product].tcb)
@@ -100,6 +106,9 @@ def _defaults(product: str, gpu: str) -> Settings:
 def _checked(values: Settings) -> Settings:
     def text(name: str, pattern: str, form: str) -> str:
         return _text(name, values[name], pattern, form)
+
+    def bios(name: str) -> str:
+        return text(name, r"[0-9a-f]{2}(\.[0-9a-f]{2}){4}", "like 96.00.CF.00.01").upper()
 
     def digest(name: str, size: int) -> str:
         value = values[name].hex() if isinstance(values[name], bytes) else values[name]
@@ -110,6 +119,9 @@ def _checked(values: Settings) -> Settings:
     return {
         "serial": text("serial", r"[a-z0-9._-]{1,64}", "up to 64 of a-z 0-9 . _ -"),
         "faults": _faults(values["faults"]),
+        "tee": _choice("tee", values["tee"], TEES),
+        "quote_version": _number("quote_version", values["quote_version"], 4, 5),
+        "evaluation_number": _number("evaluation_number", values["evaluation_number"], 2, 9999),
         "product": values["product"],
         "report_version": _number("report_version", values["report_version"], 2, 5),
         "signing_key": _choice("signing_key", values["signing_key"], ("vcek", "vlek")),
@@ -118,12 +130,12 @@ def _checked(values: Settings) -> Settings:
         "host_data": digest("host_data", 32),
         "gpus": _number("gpus", values["gpus"], 0, MAX_GPUS),
         "gpu": values["gpu"],
+        "gpu_mode": values["gpu_mode"],
         "driver_version": text(
             "driver_version", r"[0-9]{1,4}(\.[0-9]{1,4}){1,2}", "like 580.95.05"
         ),
-        "vbios_version": text(
-            "vbios_version", r"[0-9a-f]{2}(\.[0-9a-f]{2}){4}", "like 96.00.CF.00.01"
-        ).upper(),
+        "vbios_version": bios("vbios_version"),
+        "switch_version": bios("switch_version"),
     }
 
 
@@ -167,5 +179,7 @@ def _text(name: str, value: object, pattern: str, form: str) -> str:
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name[:64].lower(), known, n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+    close = difflib.get_close_matches(name[:64].lower(), known, n=3)
+    if close:
+        return f"; did you mean {' or '.join(close)}?"
+    return f"; the choices are {', '.join(known)}"

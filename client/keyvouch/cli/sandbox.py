@@ -29,8 +29,14 @@ def demo() -> None:
 def sandbox(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="Made on first use.")],
     command: Annotated[list[str] | None, typer.Argument(metavar="[-- CMD...]")] = None,
-    gpus: Annotated[
-        int | None, typer.Option(min=0, max=8, help="Default: as last time, at first 1.")
+    tee: Annotated[
+        str | None, typer.Option(help="snp (at first), tdx, azure-snp or azure-tdx.")
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(min=0, max=8, help="At first 1.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="hopper (at first) or blackwell.")] = None,
+    ppcie: Annotated[
+        bool | None,
+        typer.Option("--ppcie/--no-ppcie", help="Protected PCIe: 8 Hopper GPUs and 4 switches."),
     ] = None,
     fault: Annotated[
         list[str] | None, typer.Option(help="Spoil the machine for this use, as in: debug")
@@ -40,16 +46,22 @@ def sandbox(
 ) -> None:
     """Run CMD with a broker, a simulated machine and the identity `dev`, all kept in DIR.
 
-    Without CMD, leave the broker running and print the environment for your shell. A sandbox
-    protects nothing: its keys are test keys.
+    Without CMD, leave the broker running and print the environment for your shell. The machine
+    stays as it was last set. A sandbox protects nothing: its keys are test keys.
 
     \b
     Example: keyvouch sandbox box --gpus 8 -- keyvouch key create dev/gpt2
+             keyvouch sandbox box --tee tdx --ppcie -- keyvouch policy draft
              eval "$(keyvouch sandbox box)"
     """
     from keyvouch.sandbox.box import Sandbox
+    from keyvouch_attest.sim.spec import PPCIE_GPUS
 
-    options: dict[str, Any] = {"gpus": gpus}
+    options: dict[str, Any] = {"tee": tee, "gpus": gpus, "gpu": gpu}
+    if ppcie is not None:
+        options["gpu_mode"] = "ppcie" if ppcie else "auto"
+    if ppcie and gpus is None:
+        options["gpus"] = PPCIE_GPUS
     box = Sandbox(
         directory, **{name: value for name, value in options.items() if value is not None}
     )
