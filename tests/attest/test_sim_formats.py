@@ -28,7 +28,7 @@ def real(case):
 
 
 def gpu_files(machine):
-    (part,) = machine.report_devices(bytes(32))
+    part = machine.report_devices(bytes(32))[-1]
     return {"report.bin": part.report, **part.attachments}
 
 
@@ -95,24 +95,44 @@ def test_certificate_table(machine):
 
 
 @pytest.mark.parametrize(
-    ("case", "gpu"), [("h100-580-trailing-byte", "hopper"), ("b200-mpt-gpu0", "blackwell")]
+    ("case", "settings"),
+    [
+        ("h100-580-trailing-byte", {"gpu": "hopper"}),
+        ("b200-mpt-gpu0", {"gpu": "blackwell", "gpus": 8}),
+        ("h200-ppcie-switch0", {"gpu_mode": "ppcie"}),
+    ],
 )
-def test_gpu_report_and_chain(machine, case, gpu):
+def test_device_report_and_chain(machine, case, settings):
     def layout(files):
         report = parse_report(files["report.bin"])
         leaf = x509.load_pem_x509_certificates(files["chain.pem"])[0]
         fields = [(field, len(value)) for field, value in report.fields.items()]
         return list(report.measurements), fields, len(report.signed), vendor_sizes(leaf)
 
-    ours, theirs = gpu_files(machine.changed(gpu=gpu)), real(f"nvidia/{case}")
+    ours, theirs = gpu_files(machine.changed(**settings)), real(f"nvidia/{case}")
     assert layout(ours) == layout(theirs)
     assert chain_shapes(ours) == chain_shapes(theirs)
     for subject, issuer in pairwise(x509.load_pem_x509_certificates(ours["chain.pem"])):
         subject.verify_directly_issued_by(issuer)
 
 
-@pytest.mark.parametrize("name", ["driver-rim.xml", "vbios-rim.xml"])
-def test_rim(machine, name):
+def test_protected_pcie_fields(machine):
+    part = machine.changed(gpu_mode="ppcie").report_devices(bytes(32))[0]
+    ours = parse_report(part.report).fields
+    theirs = parse_report(real("nvidia/h200-ppcie-gpu0")["report.bin"]).fields
+    assert [each for each in ours if each not in (34, 36)] == list(theirs)  # an older driver's
+    assert (ours[21], len(ours[22])) == (theirs[21], len(theirs[22]))
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "mode"),
+    [
+        ("h100-550-full", "driver-rim.xml", "spt"),
+        ("h100-550-full", "vbios-rim.xml", "spt"),
+        ("switch-full", "vbios-rim.xml", "ppcie"),
+    ],
+)
+def test_rim(machine, case, name, mode):
     def structure(document):
         root = etree.fromstring(document)
         ders = [base64.b64decode(each.text) for each in root.iter("{*}X509Certificate")]
@@ -125,7 +145,7 @@ def test_rim(machine, name):
             "kinds of date": [re.findall(rb"(\x17\x0d|\x18\x0f)\d+Z", der) for der in ders],
         }
 
-    ours, theirs = gpu_files(machine)[name], real("nvidia/h100-550-full")[name]
+    ours, theirs = gpu_files(machine.changed(gpu_mode=mode))[name], real(f"nvidia/{case}")[name]
     assert structure(ours) == structure(theirs)
     assert len(ours) == pytest.approx(len(theirs), rel=0.05)
 

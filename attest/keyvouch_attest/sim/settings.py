@@ -74,13 +74,17 @@ def settle(options: Mapping[str, Any], base: Settings | None = None) -> Settings
     values = _defaults(given["product"], given["gpu"]) | kept
     tcbs = {name: _tcb(name, given.get(name, {}), values[name]) for name in TCBS}
     settings = _checked(values | given) | tcbs
-    needs = _MODE_NEEDS.get(settings["gpu_mode"], {})
-    for name in (name for name in needs if settings[name] != needs[name]):
-        if "gpu_mode" in given:
-            mode = settings["gpu_mode"]
-            raise InputError(f"gpu_mode {mode} needs {name} = {needs[name]}, not {settings[name]}")
-        settings["gpu_mode"] = "auto"  # the old mode goes with the old GPUs
-    return settings
+    return settings | {"gpu_mode": _fitting_mode(settings, asked="gpu_mode" in given)}
+
+
+def _fitting_mode(settings: Settings, *, asked: bool) -> str:
+    mode: str = settings["gpu_mode"]
+    for name, needed in _MODE_NEEDS.get(mode, {}).items():
+        if settings[name] != needed:
+            if asked:
+                raise InputError(f"gpu_mode {mode} needs {name} = {needed}, not {settings[name]}")
+            return "auto"  # the old mode goes with the old GPUs
+    return mode
 
 
 def _defaults(product: str, gpu: str) -> Settings:
@@ -179,7 +183,6 @@ def _text(name: str, value: object, pattern: str, form: str) -> str:
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name[:64].lower(), known, n=3)
-    if close:
-        return f"; did you mean {' or '.join(close)}?"
-    return f"; the choices are {', '.join(known)}"
+    close = difflib.get_close_matches(name[:64].lower(), known, n=1)
+    guess = f"did you mean {close[0]}? The" if close else "the"
+    return f"; {guess} choices are {', '.join(known)}"

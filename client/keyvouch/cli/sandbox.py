@@ -55,6 +55,7 @@ def sandbox(
              eval "$(keyvouch sandbox box)"
     """
     from keyvouch.sandbox.box import Sandbox
+    from keyvouch_attest.sim.settings import settle
     from keyvouch_attest.sim.spec import PPCIE_GPUS
 
     options: dict[str, Any] = {"tee": tee, "gpus": gpus, "gpu": gpu}
@@ -62,6 +63,7 @@ def sandbox(
         options["gpu_mode"] = "ppcie" if ppcie else "auto"
     if ppcie and gpus is None:
         options["gpus"] = PPCIE_GPUS
+    settle(options | {"faults": fault})  # a mistyped name makes and starts nothing
     box = Sandbox(
         directory, **{name: value for name, value in options.items() if value is not None}
     )
