@@ -7,6 +7,10 @@ from datetime import datetime
 from typing import Any
 
 from keyvouch_attest.errors import Reason, ReasonedError
+from keyvouch_attest.wants import Needs
+
+# The one refusal that says nothing against the evidence: a vendor's service can cure it.
+CERTIFICATE_MISSING = "snp.certificate_missing"
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Collateral:
     issued_at: datetime
     permanent: bool = False  # never replaced: a revocation, or one of a RIM's several bodies
     revokes: bool = False  # it revokes or holds a certificate in the chain that was checked
+    expires_at: datetime | None = None
 
 
 def _nothing_stored(slot: str) -> Sequence[bytes]:
@@ -51,6 +56,8 @@ class Trust:
     simulator_roots: frozenset[str] = frozenset()
     # Bodies kept under a slot. They are verified again, and weighed with those that a part brings.
     stored: Callable[[str], Sequence[bytes]] = _nothing_stored
+    intel_evaluation: int | None = None  # the operator's: Intel collateral below it does not count
+    needs: Needs | None = None  # where to note what the evidence needs from vendors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +89,10 @@ class NotGenuine(ReasonedError):
         super().__init__(reasons)
         self.claims = dict(claims or {})  # for diagnosis only
         self.collateral = tuple(collateral)  # authentic revocations, worth keeping all the same
+
+    @property
+    def awaits_collateral(self) -> bool:
+        return self.rules == {CERTIFICATE_MISSING}
 
 
 @dataclass(frozen=True)

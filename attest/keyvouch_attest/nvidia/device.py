@@ -16,12 +16,9 @@ from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import parsing, refusal
 
 SWITCH = "LS10"
+DEVICE_ROOT = "a90c4eb5acfd3e3d03a25db6a26b84f720ad0503196c627c21ddd48dd85b06a4"
 
-_ROLE = Role(
-    "nvidia.",
-    "the device's certificate chain",
-    pinned={"a90c4eb5acfd3e3d03a25db6a26b84f720ad0503196c627c21ddd48dd85b06a4"},
-)
+_ROLE = Role("nvidia.", "the device's certificate chain", pinned={DEVICE_ROOT})
 _LENGTH = 5
 _ARCHITECTURES = {r"GH100": "HOPPER", r"GB\d[0-9A-Z]{2}": "BLACKWELL", r"LS10": SWITCH}
 _COMPOSITE_DEVICE_ID, _DICE_TCB_INFO = "2.23.133.5.4.1", "2.23.133.5.4.1.1"

@@ -9,8 +9,9 @@ from keyvouch_attest.evidence import Collateral, NotGenuine
 from keyvouch_attest.nvidia.firmware import Firmware
 from keyvouch_attest.nvidia.ocsp import Standing, Statuses
 from keyvouch_attest.nvidia.report import Field, Report
-from keyvouch_attest.nvidia.rim import RIM_ROOT, Rim, rim_slot, verify_rim
+from keyvouch_attest.nvidia.rim import RIM, RIM_ROOT, Rim, rim_slot, verify_rim
 from keyvouch_attest.pki.inquiry import Inquiry
+from keyvouch_attest.wants import Want
 
 _FILES = {"driver": "driver-rim.xml", "VBIOS": "vbios-rim.xml"}
 _MISMATCH = "nvidia.rim_mismatch"
@@ -63,16 +64,14 @@ class Shelf:
             label: _brought(files[name], inquiry) for label, name in _FILES.items() if name in files
         }
         # What a simulator has signed must not turn a real device's result into a simulated one.
-        roots = (RIM_ROOT, *sorted(inquiry.simulator_roots)) if simulated else (RIM_ROOT,)
-        self._choices = {}
+        simulators = inquiry.simulator_roots if simulated else frozenset()
+        roots = (RIM_ROOT, *sorted(simulators))
+        self._choices, self._wants = {}, {}
         for wanted in _wanted(firmware):
             own = [brought[wanted.label]] if wanted.label in brought else []
-            stored = [
-                candidate
-                for root in roots
-                for product in wanted.products
-                for candidate in _stored(rim_slot(root, product, wanted.version), inquiry)
-            ]
+            slots = [rim_slot(r, name, wanted.version) for r in roots for name in wanted.products]
+            self._wants[wanted] = Want(RIM, wanted.id, tuple(slots), (), simulators)
+            stored = [candidate for slot in slots for candidate in _stored(slot, inquiry)]
             others = [each for each in stored if not own or each.body != own[0].body]
             self._choices[wanted] = others + own
         rims = [each.rim for candidates in self._choices.values() for each in candidates]
@@ -104,7 +103,10 @@ class Shelf:
     def _judge(self, report: Report, statuses: Statuses) -> Findings:
         findings = Findings()
         for wanted, candidates in self._choices.items():
+            matched = len(findings.matched)
             _choose(wanted, candidates, report, statuses, findings)
+            # After a mismatch too: NVIDIA may have published another body since.
+            self._inquiry.need(self._wants[wanted], lacking=len(findings.matched) == matched)
         _check_overlap(findings)
         complete = len(findings.matched) == len(self._choices)
         findings.match = False if findings.failures else complete or None
@@ -119,6 +121,12 @@ def _wanted(firmware: Firmware) -> list[_Wanted]:
         return [vbios]
     version = firmware.driver_version.upper()
     return [_Wanted("driver", firmware.driver_rim_id, firmware.products, version), vbios]
+
+
+def admit_rim(body: bytes, inquiry: Inquiry) -> tuple[Rim, Collateral]:
+    """A RIM that comes without a device, and the copy of it to keep."""
+    candidate = _brought(body, inquiry)
+    return candidate.rim, _keep(candidate)
 
 
 def _brought(body: bytes, inquiry: Inquiry) -> _Candidate:
@@ -194,7 +202,8 @@ def _rank(wanted: _Wanted, judged: _Judged) -> tuple[bool, bool, bool, bool, byt
 
 
 def _keep(candidate: _Candidate) -> Collateral:
-    return Collateral(candidate.rim.slot, candidate.body, candidate.rim.issued_at, permanent=True)
+    rim, body, _ = candidate
+    return Collateral(rim.slot, body, rim.issued_at, permanent=True, expires_at=rim.validity.end)
 
 
 def _failure(wanted: _Wanted, rim: Rim, report: Report) -> Reason | None:

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from cryptography.hazmat import asn1
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509 import ocsp
 from cryptography.x509.oid import SignatureAlgorithmOID
@@ -16,11 +17,14 @@ from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import Collateral, NotGenuine
 from keyvouch_attest.framing import sha256
 from keyvouch_attest.pki.cache import FLEET, SHARED, Cache
-from keyvouch_attest.pki.certificates import Certificate, Role
+from keyvouch_attest.pki.certificates import Certificate, Role, name_and_key
 from keyvouch_attest.pki.der import verifies
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import parsing, refusal
 from keyvouch_attest.pki.revocation import Status, Word, revocation, weigh
+from keyvouch_attest.wants import Want
+
+OCSP = "nvidia-ocsp"
 
 _RULE = "nvidia.ocsp_signature"
 _RESPONDER = Role("nvidia.ocsp_", "an OCSP responder's chain", pinned=())
@@ -35,11 +39,27 @@ class Subject:
     issuer: Certificate
     slot: str
 
+    @classmethod
+    def of(cls, name: str, serial: int, issuer: Certificate) -> Self:
+        return cls(name, serial, issuer, _slot(issuer, serial))
+
+    def want(self, inquiry: Inquiry) -> Want:
+        simulated = inquiry.simulator_roots & {self.issuer.root}
+        return Want(OCSP, f"{self.serial:x}", (self.slot,), self.issuer.lineage, simulated)
+
+
+def request(issuer: bytes, serial: int) -> bytes:
+    """Without a nonce, so that a mirror can cache the answer; its dates say if it is current."""
+    name_hash, key_hash = _hashes("sha384", *name_and_key(issuer))
+    builder = ocsp.OCSPRequestBuilder()
+    question = builder.add_certificate_by_hash(name_hash, key_hash, serial, hashes.SHA384())
+    return question.build().public_bytes(Encoding.DER)
+
 
 def subjects(chain: Sequence[Certificate]) -> tuple[Subject, ...]:
     """One for each certificate but the last, which is the root."""
     return tuple(
-        Subject(certificate.name, certificate.serial, issuer, _slot(issuer, certificate.serial))
+        Subject.of(certificate.name, certificate.serial, issuer)
         for certificate, issuer in pairwise(chain)
     )
 
@@ -91,7 +111,7 @@ class Statuses:
         standing, unknown = Standing([], [], []), []
         for subject in chain:
             question = (subject.slot, self._about.get(subject.slot))
-            status, collateral = self._inquiry.once(question, self._weigh, subject)
+            status, collateral = self._inquiry.once(question, self.weigh, subject)
             standing.collateral.extend(collateral)
             if status is Status.GOOD:
                 continue
@@ -105,7 +125,7 @@ class Statuses:
             standing.unchecked.append(Reason("nvidia.ocsp_missing", message))
         return standing
 
-    def _weigh(self, subject: Subject) -> tuple[Status, list[Collateral]]:
+    def weigh(self, subject: Subject) -> tuple[Status, list[Collateral]]:
         responses = []
         for body in self._inquiry.stored(subject.slot):
             try:
@@ -121,11 +141,14 @@ class Statuses:
             for slot, word in response.words
             if slot == subject.slot
         ]
-        return weigh(subject.slot, heard, self._inquiry)
+        status, collateral = weigh(subject.slot, heard, self._inquiry)
+        if self._inquiry.needs is not None and status is not Status.REVOKED:
+            self._inquiry.need(subject.want(self._inquiry), lacking=status is not Status.GOOD)
+        return status, collateral
 
 
 def _slot(issuer: Certificate, serial: int) -> str:
-    return sys.intern(f"nvidia-ocsp/{issuer.root}/{issuer.id[:32]}/{serial:x}")
+    return sys.intern(f"{OCSP}/{issuer.root}/{issuer.id[:32]}/{serial:x}")
 
 
 def _verify(body: bytes, digest: bytes, issuers: Mapping[str, Certificate]) -> _Response | None:
@@ -164,8 +187,12 @@ def _is_about(answer: ocsp.OCSPSingleResponse, issuer: Certificate) -> bool:
     algorithm = answer.hash_algorithm.name
     if answer.issuer_name_hash != hashlib.new(algorithm, issuer.subject).digest():
         return False
-    key = asn1.decode_der(_KeyInfo, issuer.key).key.as_bytes()
-    return answer.issuer_key_hash == hashlib.new(algorithm, key).digest()
+    return answer.issuer_key_hash == _hashes(algorithm, issuer.subject, issuer.key)[1]
+
+
+def _hashes(algorithm: str, name: bytes, key_info: bytes) -> tuple[bytes, bytes]:
+    key = asn1.decode_der(_KeyInfo, key_info).key.as_bytes()
+    return hashlib.new(algorithm, name).digest(), hashlib.new(algorithm, key).digest()
 
 
 def _signer(response: ocsp.OCSPResponse, issuer: Certificate) -> Certificate:

@@ -22,6 +22,7 @@ from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import clipped, parsing, refusal
 
 RIM_ROOT = "dec1dc316477aa851eebdf51327ae9f864bc8d89254657ed1e7eb9168af1e1a3"
+RIM = "nvidia-rim"
 
 _ROLE = Role("nvidia.rim_", "a RIM's certificate chain", pinned={RIM_ROOT})
 _RULE = "nvidia.rim_signature"
@@ -49,7 +50,7 @@ _rims: Cache[Rim] = Cache(SHARED)
 
 def rim_slot(root: str, product: str, version: str) -> str:
     """A RIM does not state its id, nor its board: product and version are all that it signs."""
-    return f"nvidia-rim/{root}/{product}/{version}"
+    return f"{RIM}/{root}/{product}/{version}"
 
 
 def verify_rim(body: bytes, inquiry: Inquiry) -> Rim:

@@ -60,6 +60,7 @@ class Certificate:
     signs_crls: bool
     signs_ocsp: bool
     vendor_extensions: dict[str, bytes]
+    lineage: tuple[bytes, ...]  # its DER, then that of each issuer up to the root
 
 
 _shared: Cache[Certificate] = Cache(SHARED)
@@ -99,7 +100,7 @@ class Role:
             # The pin covers the key alone; this covers the name and dates.
             if not signed.is_signed_by(signed.field(_KEY)):
                 raise refusal(self.rule, f"the root of {self.what} is not signed by its own key")
-            root = self._read(signed, fingerprint)
+            root = self._read(signed, fingerprint, ())
         return _shared.put(key, root.content, root)
 
     def issued(self, der: bytes, issuer: Certificate) -> Certificate:
@@ -111,7 +112,7 @@ class Role:
             if signed.field(_ISSUER) != issuer.subject or not signed.is_signed_by(issuer.key):
                 message = f"in {self.what}, a certificate is not signed by {issuer.name}"
                 raise refusal(self.rule, message)
-            return self._read(signed, issuer.root)
+            return self._read(signed, issuer.root, issuer.lineage)
 
     def shared(self, der: bytes, issuer: Certificate) -> Certificate:
         """Check one link that many devices have in common."""
@@ -141,7 +142,7 @@ class Role:
     def rule(self) -> str:
         return f"{self.prefix}chain"
 
-    def _read(self, signed: Signed, root: str) -> Certificate:
+    def _read(self, signed: Signed, root: str, issuers: tuple[bytes, ...]) -> Certificate:
         parsed = x509.load_der_x509_certificate(_with_positive_serial(signed))
         extensions = list(parsed.extensions)
         for extension in extensions:
@@ -170,7 +171,13 @@ class Role:
                 for extension in extensions
                 if isinstance(extension.value, x509.UnrecognizedExtension)
             },
+            lineage=(signed.der, *issuers),
         )
+
+
+def name_and_key(der: bytes) -> tuple[bytes, bytes]:
+    signed = Signed(der)
+    return signed.field(_SUBJECT), signed.field(_KEY)
 
 
 def is_self_issued(der: bytes) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from keyvouch_attest.evidence import Trust
 from keyvouch_attest.framing import sha256
+from keyvouch_attest.wants import Want
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -20,6 +21,7 @@ class Inquiry:
         self.now = trust.now
         self.latest_issue = trust.now + _CLOCK_SKEW  # a vendor's clock may run ahead of ours
         self.simulator_roots = trust.simulator_roots
+        self.needs = trust.needs
         self._read = trust.stored
         self._answers: dict[Hashable, Any] = {}
         self._digests: dict[tuple[int, bytes], tuple[bytes, bytes]] = {}
@@ -35,6 +37,10 @@ class Inquiry:
 
     def stored(self, slot: str) -> Sequence[bytes]:
         return self.once(slot, self._read, slot)
+
+    def need(self, want: Want, *, lacking: bool) -> None:
+        if self.needs is not None:
+            self.needs.add(want, lacking=lacking)
 
     def digest(self, body: bytes) -> bytes:
         # Comparing is some twenty times faster than hashing, even for a dictionary.

@@ -75,5 +75,5 @@ def _later(first: Heard | None, second: Heard) -> Heard:
 
 def _keep(slot: str, item: Heard) -> Collateral:
     word, body = item
-    status = word.status
-    return Collateral(slot, body, word.issued_at, status is Status.REVOKED, status >= Status.HELD)
+    permanent, revokes = word.status is Status.REVOKED, word.status >= Status.HELD
+    return Collateral(slot, body, word.issued_at, permanent, revokes, word.expires_at)

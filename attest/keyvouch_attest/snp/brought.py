@@ -35,10 +35,6 @@ def gather(attachments: Mapping[str, bytes], signing_key: str) -> Brought:
     files += [item for item in _table(attachments.get("auxblob.bin", b"")) if item[0] in used]
     leaves = tuple(body for name, body in files if name in ("vcek.der", "vlek.der"))
     authorities = tuple(body for name, body in files if name == "chain.pem")
-    if not leaves or not authorities:
-        what = "AMD's chain" if leaves else f"the {signing_key.upper()}"
-        place = "chain.pem" if leaves else leaf_file
-        raise refusal("snp.certificate_missing", f"{what} is in neither {place} nor auxblob.bin")
     return Brought(leaves, authorities, tuple(body for name, body in files if name == "crl.der"))
 
 

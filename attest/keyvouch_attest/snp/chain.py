@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cryptography.hazmat import asn1
 
-from keyvouch_attest.evidence import NotGenuine
+from keyvouch_attest.evidence import CERTIFICATE_MISSING, NotGenuine
 from keyvouch_attest.framing import digest, sha256
 from keyvouch_attest.pki.cache import FLEET, SHARED, Cache
 from keyvouch_attest.pki.certificates import Certificate, Role, Validity, is_self_issued
@@ -61,7 +61,7 @@ def verify_authorities(files: Sequence[bytes], inquiry: Inquiry) -> Authorities:
     roots = [ROLE.root(der, inquiry) for der in root_ders]
     if not roots or len(roots) == len(ders):
         lacking = "its intermediate (ASK or ASVK)" if roots else "its root (ARK)"
-        raise refusal("snp.certificate_missing", f"{ROLE.what} lacks {lacking}")
+        raise refusal(CERTIFICATE_MISSING, f"{ROLE.what} lacks {lacking}")
     root = roots[0]
     if any(other.id != root.id for other in roots):
         raise refusal(ROLE.rule, f"{ROLE.what} has more than one root")

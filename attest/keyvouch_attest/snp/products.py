@@ -10,6 +10,10 @@ class Product:
     family: int
     models: tuple[range, ...]
     tcb_layout: dict[str, int]  # each component's byte in a TCB version
+    hardware_id_bytes: int = 64  # the start of the chip id, by which AMD knows a chip
+
+    def includes(self, family: int, model: int) -> bool:
+        return family == self.family and any(model in models for models in self.models)
 
 
 _ZEN3_TCB = {"bootloader": 0, "tee": 1, "snp": 6, "microcode": 7}
@@ -36,5 +40,6 @@ PRODUCTS = (
         family=0x1A,
         models=(range(0x12),),
         tcb_layout=_ZEN5_TCB,
+        hardware_id_bytes=8,
     ),
 )

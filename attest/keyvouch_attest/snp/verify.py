@@ -10,8 +10,9 @@ from keyvouch_attest.evidence import Collateral, NotGenuine, Part, Verified
 from keyvouch_attest.pki.crl import verify_crl
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.revocation import Status, revocation, weigh
+from keyvouch_attest.snp import supply
 from keyvouch_attest.snp.brought import gather
-from keyvouch_attest.snp.chain import ROLE, Authorities, Leaf, verify_authorities, verify_leaf
+from keyvouch_attest.snp.chain import ROLE, Authorities, Leaf, verify_leaf
 from keyvouch_attest.snp.products import Product
 from keyvouch_attest.snp.report import Report, is_signed_by, read_report, signing_key
 
@@ -44,13 +45,16 @@ def verify_snp(part: Part, inquiry: Inquiry) -> VerifiedSnp:
     kind = signing_key(part.report)
     brought = gather(part.attachments, kind)
     # 2. The chain ends in a pinned root, which has revoked none of it.
-    authorities = verify_authorities(brought.authorities, inquiry)
-    unchecked, collateral = _check_revocation(authorities, brought.crls, inquiry)
+    authorities, stored = supply.find_authorities(part.report, kind, brought, inquiry)
+    unchecked, collateral = check_revocation(authorities, brought.crls, inquiry)
     # 3. AMD vouches for a key of this chip and firmware, and that key for these bytes.
     report = read_report(part.report, authorities.product)
     leaf = _choose(
         [verify_leaf(each, authorities) for each in brought.leaves], kind, report, inquiry
     )
+    stored_leaf = None
+    if leaf is None or _is_left_over(leaf, part, report):
+        leaf, stored_leaf = supply.find_leaf(part.report, kind, authorities, inquiry)
     ROLE.check_dates(leaf.validity, inquiry)
     reasons = _disagreements(leaf, kind, report) + _check_cpuid(report, authorities.product)
     if not is_signed_by(part.report, leaf.key):
@@ -58,13 +62,16 @@ def verify_snp(part: Part, inquiry: Inquiry) -> VerifiedSnp:
         reasons.append(Reason("snp.report_signature", message))
     if reasons:
         raise NotGenuine(reasons)
+    if stored_leaf:
+        stored.append(stored_leaf)
+        supply.note_leaf(part.report, authorities.product, inquiry)
     certified = leaf.chip_id is not None and any(report.chip_id)
     return VerifiedSnp(
         identity=report.chip_id.hex() if certified else "",
         nonce=report.report_data,
         simulator_roots=inquiry.simulator_roots & {authorities.root.root},
         unchecked=unchecked,
-        collateral=collateral,
+        collateral=(*stored, *collateral),
         product=authorities.product.name,
         signing_key=kind,
         csp_id=leaf.csp_id,
@@ -72,12 +79,12 @@ def verify_snp(part: Part, inquiry: Inquiry) -> VerifiedSnp:
     )
 
 
-def _check_revocation(
+def check_revocation(
     authorities: Authorities, brought: Sequence[bytes], inquiry: Inquiry
 ) -> tuple[tuple[Reason, ...], tuple[Collateral, ...]]:
     """The root's CRL lists intermediates. Only a TCB floor retires a leaf."""
     root = authorities.root
-    slot = f"snp-crl/{root.root}"
+    slot = f"{supply.CRL}/{root.root}"
     lists = []
     for body in inquiry.stored(slot):
         with suppress(NotGenuine):
@@ -88,6 +95,9 @@ def _check_revocation(
     for each in authorities.intermediates:
         heard = [(crl.word_on(each), body) for crl, body in lists]
         status, collateral = weigh(slot, heard, inquiry)
+        if inquiry.needs is not None and status is not Status.REVOKED:
+            want = supply.crl_want(authorities.product, each, inquiry)
+            inquiry.need(want, lacking=status is Status.UNKNOWN)
         if status is Status.UNKNOWN:
             unchecked = (Reason("snp.crl_missing", f"no current CRL from {root.name}"),)
         elif status is not Status.GOOD:
@@ -97,7 +107,7 @@ def _check_revocation(
     return unchecked, tuple(rests_on)
 
 
-def _choose(leaves: Sequence[Leaf], kind: str, report: Report, inquiry: Inquiry) -> Leaf:
+def _choose(leaves: Sequence[Leaf], kind: str, report: Report, inquiry: Inquiry) -> Leaf | None:
     """A host's table may still hold the key of its earlier firmware, beside a fresh file."""
     return min(
         leaves,
@@ -105,6 +115,17 @@ def _choose(leaves: Sequence[Leaf], kind: str, report: Report, inquiry: Inquiry)
             len(_disagreements(leaf, kind, report)),
             inquiry.now not in leaf.validity,
         ),
+        default=None,
+    )
+
+
+def _is_left_over(leaf: Leaf, part: Part, report: Report) -> bool:
+    """Whether the host's table holds only a VCEK from before a firmware update."""
+    return (
+        leaf.tcb != report.reported_tcb
+        and leaf.chip_id == report.chip_id
+        and "vcek.der" not in part.attachments
+        and not is_signed_by(part.report, leaf.key)
     )
 
 
@@ -131,7 +152,7 @@ def _check_cpuid(report: Report, product: Product) -> list[Reason]:
     if report.cpuid is None:
         return []
     family, model, _ = report.cpuid
-    if family == product.family and any(model in models for models in product.models):
+    if product.includes(family, model):
         return []
     found = f"family {family:#x}, model {model:#x}"
     return [Reason("snp.product", f"the report's CPU is not a known {product.name}", found)]
