@@ -14,6 +14,7 @@ from keyvouch_attest.state import KeyRecord, State
 
 # Logged with each decision. Raise it when the same inputs could give another verdict.
 RULES_VERSION = 1
+_NOT_APPRAISED = Appraisal((Reason("policy.none", "no policy has accepted the machine"),))
 
 
 @dataclass(frozen=True)
@@ -44,28 +45,46 @@ def decide(
     policies = [(key, key.policy) for key in keys if key.policy]
     key_failures = tuple(_key_failures(records))
 
-    # 1. The vendors signed the evidence. `State` lets only test keys name a simulator.
+    # `State` lets only test keys name a simulator.
     roots = frozenset(root for _, policy in policies for root in policy.simulator_roots)
-    trust = Trust(now, roots, lambda slot: (*state.revocations.get(slot, ()), *stored(slot)))
-    try:
-        machine = verify_machine(evidence, trust)
-    except NotGenuine as error:
+    authentic = authenticate(intent.raw, evidence, state, roots, now=now, stored=stored)
+    machine = authentic.machine
+    if machine is None:
         # Without the policy we cannot know its simulator, so a mistyped name is the real cause.
-        return Decision(Appraisal(key_failures or error.reasons), keys, error.collateral)
-    collateral = tuple(item for part in machine.parts for item in part.collateral)
+        appraisal = Appraisal(key_failures) if key_failures else authentic.appraisal
+        return replace(authentic, appraisal=appraisal, keys=keys)
 
-    # 2. They signed it for this intent.
-    if unbound := tuple(_binding_failures(intent, evidence, machine)):
-        return Decision(Appraisal(unbound), keys, collateral)
-
-    # 3. Every key's policy accepts this machine, and the other keys that the job would hold.
+    # Every key's policy accepts this machine, and the other keys that the job would hold.
     appraisals = [Appraisal(key_failures)]
     owners = {key.owner for key in keys} | intent.other_brokers
     for key, policy in policies:
         company = Appraisal(tuple(_company_failures(policy, owners - {key.owner})))
         appraisal = Appraisal.of_all([company, policy.appraise(machine, now)])
         appraisals.append(_under(key.name, appraisal))
-    return Decision(Appraisal.of_all(appraisals), keys, collateral, machine)
+    return replace(authentic, appraisal=Appraisal.of_all(appraisals), keys=keys)
+
+
+def authenticate(
+    request: bytes,
+    evidence: Evidence,
+    state: State,
+    simulator_roots: frozenset[str],
+    *,
+    now: datetime,
+    stored: Callable[[str], Sequence[bytes]],
+) -> Decision:
+    """Find whether the vendors signed the evidence for this request. It appraises nothing yet."""
+    trust = Trust(
+        now, simulator_roots, lambda slot: (*state.revocations.get(slot, ()), *stored(slot))
+    )
+    try:
+        machine = verify_machine(evidence, trust)
+    except NotGenuine as error:
+        return Decision(Appraisal(error.reasons), (), error.collateral)
+    collateral = tuple(item for part in machine.parts for item in part.collateral)
+    if unbound := tuple(_binding_failures(request, evidence, machine)):
+        return Decision(Appraisal(unbound), (), collateral)
+    return Decision(_NOT_APPRAISED, (), collateral, machine)
 
 
 def _key_failures(records: dict[str, KeyRecord | None]) -> Iterator[Reason]:
@@ -79,12 +98,12 @@ def _key_failures(records: dict[str, KeyRecord | None]) -> Iterator[Reason]:
 
 
 def _binding_failures(
-    intent: Intent, evidence: Evidence, machine: VerifiedMachine
+    request: bytes, evidence: Evidence, machine: VerifiedMachine
 ) -> Iterator[Reason]:
     message = "the report was made for another request"
-    if machine.cpu.nonce != report_data(intent.raw, evidence.devices):
+    if machine.cpu.nonce != report_data(request, evidence.devices):
         yield Reason("binding.cpu", message, machine.cpu.nonce.hex(), subject="cpu")
-    nonce = device_nonce(intent.raw)
+    nonce = device_nonce(request)
     for index, device in enumerate(machine.devices):
         if device.nonce != nonce:
             yield Reason("binding.device", message, device.nonce.hex(), subject=f"device {index}")

@@ -42,6 +42,7 @@ class Profile(Document):
     addresses: Annotated[tuple[Address, ...], Field(min_length=1)]
     broker_key: Annotated[str, AfterValidator(_check_key)]
     ca: Annotated[str, Field(pattern="-----BEGIN CERTIFICATE-----")]
+    jwks_url: Annotated[str, Field(pattern=r"^https://\S+$")] | None = None
     test_keys: StrictBool = False  # whether `key create` makes test keys unless told otherwise
 
     @property

@@ -67,6 +67,8 @@ class State:
         self.auditors = Members("auditor")
         self.keys: dict[str, KeyRecord] = {}
         self.revocations: dict[str, tuple[bytes, ...]] = {}  # vendors' words, by slot
+        self.token_key_version = 1
+        self.retired_token_keys: dict[int, int] = {}  # when each was replaced, unless revoked
         self._key_names: list[str] = []  # sorted
 
     def authorize(self, said: Authentic) -> None:
@@ -118,6 +120,11 @@ class State:
                 self.keys[body.name] = replace(
                     self.keys[body.name], policy_version=body.version, policy_statement=said.signed
                 )
+            case says.RotateTokenKey():
+                retired = self.retired_token_keys | {self.token_key_version: time_ms}
+                self.retired_token_keys = {} if body.revoke else retired
+                # The next key is already made and published, and a leak may have taken it too.
+                self.token_key_version += 2 if body.revoke else 1
 
     def _check_role(self, said: Authentic) -> None:
         roles: dict[int, tuple[str, bool]] = {

@@ -25,6 +25,12 @@ def init(
     address: Annotated[
         list[str] | None, typer.Option(help="host:port as clients reach it. Default: --listen.")
     ] = None,
+    token_listen: Annotated[
+        str | None, typer.Option(help="Turn the attestation service on, with its JWKS here.")
+    ] = None,
+    token_address: Annotated[
+        list[str] | None, typer.Option(help="host:port as clients reach the JWKS.")
+    ] = None,
     accept_simulators: Annotated[
         bool,
         typer.Option(
@@ -42,12 +48,15 @@ def init(
     from keyvouch_broker.config import Config, Home
 
     home = Home(directory)
-    config = Config.from_table({"listen": listen, "addresses": address or ()}, "the options")
+    table: dict[str, object] = {"listen": listen, "addresses": address or ()}
+    if token_listen or token_address:
+        table["tokens"] = {"listen": token_listen, "addresses": token_address or ()}
+    config = Config.from_table(table, "the options")
     public = PublicIdentity.load(operator) if operator else None
     core.create_broker(home, config, public, accepts_simulators=accept_simulators)
     with core.open_broker(home) as broker:
         ca = server.credentials_of(broker, home, config).ca
-        server.publish_profile(broker, home, config.addresses or (config.listen,), ca)
+        server.publish_profile(broker, home, config, ca)
         say(f"Made broker {broker.identity.public.fingerprint}")
     say(f"Give its users {home.profile}", f"Back up {home.root_key}: without it every key is lost")
     if not operator:

@@ -50,10 +50,9 @@ class TlsFiles(Document):
     ca: Path
 
 
-class Config(Document):
+class Endpoint(Document):
     listen: Address
-    addresses: tuple[Address, ...] = ()  # as clients reach the broker, if not `listen`
-    tls: TlsFiles | None = None
+    addresses: tuple[Address, ...] = ()  # as clients reach it, if not at `listen`
 
     @model_validator(mode="after")
     def _require_an_address(self) -> Self:
@@ -64,6 +63,16 @@ class Config(Document):
         if everywhere and not self.addresses:
             raise ValueError(f"clients cannot dial {self.listen}: state their addresses too")
         return self
+
+    def reached_at(self, port: int | None = None) -> tuple[str, ...]:
+        """`port` is the one really bound, for a `listen` that leaves the choice to the system."""
+        host, _, stated = self.listen.rpartition(":")
+        return self.addresses or (f"{host}:{port or stated}",)
+
+
+class Config(Endpoint):
+    tls: TlsFiles | None = None
+    tokens: Endpoint | None = None  # turns the attestation service on; its JWKS is served here
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from keyvouch_attest import files
 from keyvouch_attest.errors import InputError
 from keyvouch_attest.identity import Identity, PublicIdentity
-from keyvouch_broker import clock, key_store, tls
+from keyvouch_broker import clock, key_store, tls, token_keys
 from keyvouch_broker.challenges import Challenge
 from keyvouch_broker.config import Config, Home
 from keyvouch_broker.database import open_database
@@ -82,6 +82,7 @@ def create_broker(
         rows = [
             keys.own_row(key_store.IDENTITY, seed),
             keys.own_row(key_store.TLS_AUTHORITY, authority),
+            *token_keys.new_rows(keys, (1, 2)),
         ]
         entry = Entry(time_ms=clock.now_ms(), genesis=genesis)
         begin_log(store, anchor, root_key, Write(entry, secrets=rows))

@@ -13,17 +13,20 @@ from keyvouch_proto.v1.broker_pb2 import KeyBundle
 # The broker's own secrets. No owner's key has a name without a slash.
 IDENTITY = "identity"
 TLS_AUTHORITY = "tls-authority"
+TOKEN_KEY = "token-key"  # noqa: S105
 
 
 class KeyStore:
     def __init__(self, store: Store, root_key: RootKey) -> None:
         self._store, self._root_key = store, root_key
 
-    def own_row(self, name: str, secret: bytes) -> SecretRow:
-        return SecretRow(name, 1, self._root_key.wrap(secret, frame("broker secret", name)))
+    def own_row(self, name: str, secret: bytes, version: int = 1) -> SecretRow:
+        wrapped = self._root_key.wrap(secret, frame("broker secret", name, version))
+        return SecretRow(name, version, wrapped)
 
-    def own(self, name: str) -> bytes:
-        return self._root_key.unwrap(self._store.secret(name, 1), frame("broker secret", name))
+    def own(self, name: str, version: int = 1) -> bytes:
+        wrapped = self._store.secret(name, version)
+        return self._root_key.unwrap(wrapped, frame("broker secret", name, version))
 
     def key_row(self, name: str, version: int, test: bool, owner: str, secret: bytes) -> SecretRow:
         wrapped = self._root_key.wrap(secret, _context(name, version, test, owner))

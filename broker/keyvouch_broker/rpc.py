@@ -14,6 +14,7 @@ from keyvouch_attest.statements import caller_of
 from keyvouch_broker.refusals import Refusals
 from keyvouch_broker.services.members import MemberCalls
 from keyvouch_broker.services.release import LoggedDenial, Release
+from keyvouch_broker.services.tokens import Tokens
 from keyvouch_proto.v1 import broker_pb2
 
 _Call = Callable[[bytes], Awaitable[Message]]
@@ -22,12 +23,13 @@ _log = logging.getLogger(__name__)
 
 
 def handlers(
-    release: Release, members: MemberCalls, refusals: Refusals
+    release: Release, tokens: Tokens, members: MemberCalls, refusals: Refusals
 ) -> Iterator[grpc.GenericRpcHandler]:
     """Routes follow from each RPC's declared caller, so none can be served without its check."""
     open_calls: dict[tuple[str, int], _Call] = {
         ("GetChallenge", broker_pb2.CALLER_ANYONE): release.get_challenge,
         ("ReleaseKeys", broker_pb2.CALLER_ATTESTED_JOB): release.release_keys,
+        ("GetToken", broker_pb2.CALLER_ATTESTED_JOB): tokens.get_token,
     }
     signed = {broker_pb2.CALLER_OWNER, broker_pb2.CALLER_OPERATOR, broker_pb2.CALLER_AUDITOR}
     for service in broker_pb2.DESCRIPTOR.services_by_name.values():

@@ -1,7 +1,9 @@
 """The broker's TLS certificates."""
 
 import ipaddress
+import secrets
 import ssl
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -19,6 +21,18 @@ from keyvouch_broker.config import TlsFiles
 
 _CA_LIFETIME = timedelta(days=20 * 365)
 _BACKDATING = timedelta(days=1)
+# From 3.13, Python's TLS client demands this and the key identifiers.
+_CA_USAGE = x509.KeyUsage(
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    key_cert_sign=True,
+    crl_sign=False,
+    encipher_only=False,
+    decipher_only=False,
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,8 @@ def new_authority(name: str) -> bytes:
         _certificate(subject, key, datetime.now(UTC) + _CA_LIFETIME)
         .issuer_name(subject)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(_CA_USAGE, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
         .sign(key, hashes.SHA256())
     )
     return _pem(certificate) + _private_pem(key)
@@ -48,11 +64,13 @@ def issue(authority: bytes, hosts: Iterable[str]) -> Credentials:
     if not isinstance(ca_key, ec.EllipticCurvePrivateKey):
         raise TypeError("the stored CA has no ECDSA key")
     key = ec.generate_private_key(ec.SECP256R1())
+    issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key())
     certificate = (
         _certificate(_name("Keyvouch broker"), key, ca.not_valid_after_utc)
         .issuer_name(ca.subject)
         .add_extension(x509.SubjectAlternativeName(map(_host_name, sorted(hosts))), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(issuer_id, critical=False)
         .sign(ca_key, hashes.SHA256())
     )
     return Credentials(_pem(ca).decode(), _pem(certificate), _private_pem(key))
@@ -71,6 +89,22 @@ def load(tls: TlsFiles, directory: Path) -> Credentials:
     except ssl.SSLError:
         raise InputError(f"{key} is not the unencrypted PEM key of {certificate}") from None
     return credentials
+
+
+def server_context(credentials: Credentials) -> ssl.SSLContext:
+    # `ssl` reads keys only from files, so this one goes there under a password that nobody keeps.
+    password = secrets.token_hex(32).encode()
+    key = serialization.load_pem_private_key(credentials.key, password=None).private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(password),
+    )
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(key + credentials.certificate)
+        file.flush()
+        context.load_cert_chain(file.name, password=password)
+    return context
 
 
 def _certificate(

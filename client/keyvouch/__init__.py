@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from keyvouch.job import Job, attest
     from keyvouch.member import Member
     from keyvouch.sealed import inspect, seal, unseal
+    from keyvouch.tokens.request import request_token
+    from keyvouch.tokens.verify import verify_token
 
 __all__ = [
     "Denied",
@@ -28,8 +30,10 @@ __all__ = [
     "VerificationError",
     "attest",
     "inspect",
+    "request_token",
     "seal",
     "unseal",
+    "verify_token",
 ]
 
 _HOMES = {
@@ -39,6 +43,8 @@ _HOMES = {
     "inspect": "sealed",
     "seal": "sealed",
     "unseal": "sealed",
+    "request_token": "tokens.request",
+    "verify_token": "tokens.verify",
 }
 
 

@@ -47,6 +47,7 @@ class Member:
         self._profile = profile
         self._calls = SignedCalls(Connection(profile), identity, state)
         self._checkpoint: Checkpoint | None = None
+        self.state = state
         self.log_key = profile.log_key
         self.broker = self._calls.connection.fingerprint
 
@@ -124,6 +125,10 @@ class Member:
 
     def admit_auditor(self, name: str, identity: PublicIdentity) -> None:
         self._command(says.AdmitAuditor(name=names.check_name(name), identity=identity.to_bytes()))
+
+    def rotate_token_key(self, *, revoke: bool = False) -> None:
+        """Sign tokens with a new key. With `revoke`, those already issued stop verifying."""
+        self._command(says.RotateTokenKey(revoke=revoke))
 
     def list_members(self) -> dict[str, dict[str, str]]:
         """Fingerprints by name, under "owner" and under "auditor"."""

@@ -13,6 +13,8 @@ GPU_REPORT_BYTES = 4129
 
 
 class SyntheticLog:
+    state = None
+
     def __init__(self, size=1, *, signer=0, seed=0, gpus=1, machines=3, genesis=None):
         self.identity = Identity(bytes([signer]) * Identity.SEED_BYTES)
         self.log_key = LogKey.of_broker(self.identity.public.signing_key)

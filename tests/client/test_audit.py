@@ -85,7 +85,7 @@ def see(log):
 def test_summary(export):
     summary = audit.verify(export, KEY)
     rare = dict.fromkeys(("command", "access", "revocation", "refusals"), 6)
-    assert summary.kinds == {"genesis": 1, "decision": 575, **rare}
+    assert summary.kinds == {"genesis": 1, "decision": 575, "token": 0, **rare}
     assert (summary.releases, summary.denials, summary.simulated) == (516, 59, 191)
     assert (summary.root, summary.objects) == (LOG.frontier.root(), len(LOG.objects))
     assert summary.not_checked == []

@@ -52,9 +52,9 @@ class Source(Protocol):
 
 def named_by_entry(entry: log_pb2.Entry) -> list[Reference]:
     match entry.WhichOneof("kind"):
-        case "decision":
-            decision = entry.decision
-            return [(Kind.EVIDENCE_RECORD, decision.evidence), (Kind.OUTCOME, decision.outcome)]
+        case "decision" | "token" as kind:
+            judged = getattr(entry, kind)
+            return [(Kind.EVIDENCE_RECORD, judged.evidence), (Kind.OUTCOME, judged.outcome)]
         case "command":
             return [(Kind.STATEMENT, entry.command.statement)]
         case "access":

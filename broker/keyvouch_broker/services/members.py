@@ -1,6 +1,7 @@
 """The calls of owners, operators and auditors, each a signed statement with a signed reply."""
 
 import hmac
+import threading
 from collections.abc import Iterable, Sequence
 
 from keyvouch_attest import limits, wire
@@ -10,7 +11,7 @@ from keyvouch_attest.keys import KEY_BYTES, Key, KeyId
 from keyvouch_attest.state import Members
 from keyvouch_attest.statements import Authentic, new_key_context, reply_message
 from keyvouch_attest.tlog import merkle
-from keyvouch_broker import clock
+from keyvouch_broker import clock, token_keys
 from keyvouch_broker.challenges import Challenge
 from keyvouch_broker.core import Broker
 from keyvouch_broker.ledger import Write
@@ -29,6 +30,7 @@ class MemberCalls:
     def __init__(self, broker: Broker, workers: Workers) -> None:
         self._broker, self._workers = broker, workers
         self._ledger, self._state = broker.ledger, broker.ledger.state
+        self._rotating = threading.Lock()
 
     async def call(self, rpc: str, data: bytes) -> SignedReply:
         return await self._workers.run(lambda: self._answer(rpc, wire.parse(Request, data)))
@@ -65,6 +67,8 @@ class MemberCalls:
                 return self._command(said, challenge)
             case says.CreateKey():
                 return self._command(said, challenge, [self._new_key(said, request.wrapped_secret)])
+            case says.RotateTokenKey():
+                return self._rotate_token_key(said, challenge)
             case says.FetchKeys():
                 return Reply(grant=self._fetch_keys(said, challenge))
             case says.ListKeys():
@@ -89,6 +93,13 @@ class MemberCalls:
         entry = Entry(time_ms=clock.now_ms(), command=command)
         write = Write(entry, objects, challenge, lambda: self._state.authorize(said), secrets)
         return Reply(receipt=self._broker.writer.submit(write).result())
+
+    def _rotate_token_key(self, said: Authentic, challenge: Challenge) -> Reply:
+        with self._rotating:  # or two rotations would both make the same version
+            current = self._state.token_key_version
+            revoke = said.statement.rotate_token_key.revoke
+            fresh = (current + 2, current + 3) if revoke else (current + 2,)
+            return self._command(said, challenge, token_keys.new_rows(self._broker.keys, fresh))
 
     def _new_key(self, said: Authentic, wrapped: bytes) -> SecretRow:
         body, identity = said.statement.create_key, self._broker.identity

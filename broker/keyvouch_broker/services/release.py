@@ -1,14 +1,12 @@
 """The job's two calls. Data flows one way: bytes, parsed, verified, decided, wrapped, logged."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterable
-from dataclasses import replace
+from functools import partial
 
 from keyvouch_attest import messages, wire
 from keyvouch_attest.decision import RULES_VERSION, Decision, decide
-from keyvouch_attest.errors import Denied, InputError, Reason, RetryLater
-from keyvouch_attest.evidence import Collateral, Evidence
+from keyvouch_attest.errors import Denied, InputError
+from keyvouch_attest.evidence import Evidence
 from keyvouch_attest.framing import sha256
 from keyvouch_attest.intent import Intent
 from keyvouch_attest.machine import VerifiedMachine
@@ -18,6 +16,7 @@ from keyvouch_broker.challenges import Challenge
 from keyvouch_broker.core import Broker
 from keyvouch_broker.ledger import Write
 from keyvouch_broker.records import Objects, outcome_keys
+from keyvouch_broker.services.judging import changed, for_job, judge
 from keyvouch_broker.services.workers import Workers
 from keyvouch_proto.v1 import broker_pb2
 from keyvouch_proto.v1.log_pb2 import Entry, Outcome
@@ -56,35 +55,27 @@ class Release:
         return answer
 
     def _judge(self, data: bytes) -> tuple[Write, broker_pb2.Grant | Denied]:
-        request = wire.parse(broker_pb2.ReleaseRequest, data)
-        state, cache = self._ledger.state, self._ledger.collateral
+        request = wire.parse(broker_pb2.EvidenceRequest, data)
+        state = self._ledger.state
         intent = Intent.parse(request.intent, broker=state.broker)
         challenge = self._broker.fresh_challenge(intent.challenge)
         evidence = messages.decode_evidence(request.evidence)
 
-        now_ms, revocations_seen = clock.now_ms(), cache.revocations_seen
-        decision = decide(intent, evidence, state, now=clock.moment(now_ms), stored=cache.bodies)
-        self._keep(decision.collateral)
-        machine, appraisal = decision.machine, decision.appraisal
-        if machine is None:
-            raise Denied(_for_job(appraisal.denials))
-        if appraisal.denials:
-            if not self._broker.refusals.admit(machine.cpu.identity, len(data)):
-                raise Denied(_for_job(appraisal.denials))
-        elif appraisal.pending:
-            raise RetryLater(_for_job(appraisal.pending))
+        judged = judge(self._broker, partial(decide, intent, evidence, state))
+        decision, machine = judged.decision, judged.machine
+        denials = decision.appraisal.denials
+        if denials and not self._broker.refusals.denials.admit(machine.cpu.identity, len(data)):
+            raise Denied(for_job(denials))
 
         def recheck() -> None:
-            now = [state.keys[name] for name in intent.keys if name in state.keys]
-            if now != list(decision.keys) or cache.revoked_since(
-                revocations_seen, decision.collateral
-            ):
-                message = "a policy or revocation arrived while the request was being judged"
-                raise RetryLater([Reason("broker.changed", message)])
+            judged.recheck_revocations()
+            if [state.keys[name] for name in intent.keys if name in state.keys] != [*decision.keys]:
+                raise changed("a policy")
 
         objects = Objects()
-        entry, answer = self._record(intent, evidence, decision, machine, objects)
-        return Write(Entry(time_ms=now_ms, decision=entry), objects, challenge, recheck), answer
+        logged, answer = self._record(intent, evidence, decision, machine, objects)
+        entry = Entry(time_ms=judged.time_ms, decision=logged)
+        return Write(entry, objects, challenge, recheck), answer
 
     def _record(
         self,
@@ -98,7 +89,7 @@ class Release:
         outcome = Outcome(
             keys=outcome_keys(decision.keys, given=appraisal.passed),
             reasons=messages.encode_reasons(appraisal.denials),
-            waived=messages.encode_reasons(_for_job(appraisal.waived)),
+            waived=messages.encode_reasons(for_job(appraisal.waived)),
             lease_seconds=decision.lease_seconds,
         )
         entry = Entry.Decision(
@@ -112,32 +103,7 @@ class Release:
             rules_version=RULES_VERSION,
         )
         if not appraisal.passed:
-            return entry, LoggedDenial(_for_job(appraisal.denials))
+            return entry, LoggedDenial(for_job(appraisal.denials))
         wrapped = self._broker.keys.wrap_for(intent.recipient, decision.keys, entry.intent)
         entry.wrapped_keys = sha256(wrapped)
         return entry, broker_pb2.Grant(wrapped_keys=wrapped, outcome=objects[entry.outcome])
-
-    def _keep(self, collateral: tuple[Collateral, ...]) -> None:
-        self._ledger.collateral.learn(collateral)
-        for item in collateral:
-            if item.permanent and item.revokes:
-                with contextlib.suppress(Denied):
-                    self._log_revocation(item)
-
-    def _log_revocation(self, item: Collateral) -> None:
-        """In the log, a revocation is under the head's MAC and cannot be quietly deleted."""
-
-        def recheck() -> None:
-            if item.body in self._ledger.state.revocations.get(item.slot, ()):
-                raise Denied([Reason("revocation.known", "the revocation is already logged")])
-
-        recheck()
-        objects = Objects()
-        revocation = Entry.Revocation(slot=item.slot, collateral=objects.add(item.body))
-        entry = Entry(time_ms=clock.now_ms(), revocation=revocation)
-        self._broker.writer.submit(Write(entry, objects, recheck=recheck)).result()
-
-
-def _for_job(reasons: Iterable[Reason]) -> list[Reason]:
-    """A job learns which rule failed and its own value, but not the policy."""
-    return [replace(reason, expected="") for reason in reasons]

@@ -36,6 +36,9 @@ class LogReader(Protocol):
     @property
     def checkpoint(self) -> Checkpoint: ...
 
+    @property
+    def state(self) -> Path | None: ...
+
     def read_entries(self, start: int, count: int) -> list[bytes]: ...
 
     def read_objects(self, hashes: list[bytes]) -> list[bytes]: ...
@@ -52,12 +55,10 @@ def export(
     member: LogReader,
     directory: Path | str,
     progress: Callable[[int, int], None] | None = None,
-    *,
-    state: Path | None = None,
 ) -> Exported:
     """Bring `directory` up to the broker's present log. `progress` gets (entries done, total)."""
     key = member.log_key
-    history = History(key, state)
+    history = History(key, member.state)
     audited = history.last_audited()  # Before the call, so that an honest log cannot be behind.
     member.read_entries(0, 0)
     new = member.checkpoint

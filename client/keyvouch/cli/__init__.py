@@ -1,6 +1,17 @@
 """The `keyvouch` command. Each command imports what it needs when it runs."""
 
-from keyvouch.cli import admin, audit, evidence, identity, key, policy, sandbox, seal
+from keyvouch.cli import (
+    admin,
+    audit,
+    evidence,
+    evidence_collect,
+    evidence_token,
+    identity,
+    key,
+    policy,
+    sandbox,
+    seal,
+)
 from keyvouch.cli.common import group
 from keyvouch_attest.terminal import run_command
 
@@ -9,6 +20,8 @@ app = group(
 )
 for command in (sandbox.demo, sandbox.sandbox, seal.seal, seal.unseal, seal.inspect):
     app.command()(command)
+evidence.app.command()(evidence_collect.collect)
+evidence.app.command()(evidence_token.token)
 for module in (identity, key, policy, evidence, audit, admin):
     app.add_typer(module.app, name=module.__name__.rpartition(".")[2])
 

@@ -72,3 +72,21 @@ def members(
     else:
         rows = ((role, *member) for role, each in roles.items() for member in each.items())
         print_table(("ROLE", "NAME", "FINGERPRINT"), rows)
+
+
+@app.command()
+def rotate_token_key(
+    revoke: Annotated[
+        bool, typer.Option("--revoke", help="Withdraw the old keys now, as after a leak.")
+    ] = False,
+    profile: ProfileOption = None,
+    identity: IdentityOption = None,
+) -> None:
+    """Sign attestation tokens with a new key. The old one is served until its tokens expire.
+
+    \b
+    Example: keyvouch admin rotate-token-key
+    """
+    with connect(profile, identity) as operator:
+        operator.rotate_token_key(revoke=revoke)
+    say("Tokens are now signed with a new key")

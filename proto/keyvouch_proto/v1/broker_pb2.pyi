@@ -118,12 +118,13 @@ class Challenge(_message.Message):
 Global___Challenge: _TypeAlias = Challenge  # noqa: Y015
 
 @_typing.final
-class ReleaseRequest(_message.Message):
+class EvidenceRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     INTENT_FIELD_NUMBER: _builtins.int
     EVIDENCE_FIELD_NUMBER: _builtins.int
     intent: _builtins.bytes
+    """an Intent for ReleaseKeys, a TokenIntent for GetToken"""
     @_builtins.property
     def evidence(self) -> _evidence_pb2.Evidence: ...
     def __init__(
@@ -138,7 +139,30 @@ class ReleaseRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ReleaseRequest: _TypeAlias = ReleaseRequest  # noqa: Y015
+Global___EvidenceRequest: _TypeAlias = EvidenceRequest  # noqa: Y015
+
+@_typing.final
+class Token(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JWT_FIELD_NUMBER: _builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
+    jwt: _builtins.str
+    @_builtins.property
+    def receipt(self) -> _log_pb2.Receipt: ...
+    def __init__(
+        self,
+        *,
+        jwt: _builtins.str = ...,
+        receipt: _log_pb2.Receipt | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["receipt", b"receipt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jwt", b"jwt", "receipt", b"receipt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Token: _TypeAlias = Token  # noqa: Y015
 
 @_typing.final
 class Grant(_message.Message):

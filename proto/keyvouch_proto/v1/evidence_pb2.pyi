@@ -74,6 +74,48 @@ class Intent(_message.Message):
 Global___Intent: _TypeAlias = Intent  # noqa: Y015
 
 @_typing.final
+class TokenIntent(_message.Message):
+    """What a machine wants a token for. Reports are bound to the frame ("token intent", its bytes)."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BROKER_FIELD_NUMBER: _builtins.int
+    CHALLENGE_FIELD_NUMBER: _builtins.int
+    AUDIENCE_FIELD_NUMBER: _builtins.int
+    NONCE_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
+    SIMULATOR_ROOTS_FIELD_NUMBER: _builtins.int
+    broker: _builtins.bytes
+    """its Ed25519 public key"""
+    challenge: _builtins.bytes
+    audience: _builtins.str
+    nonce: _builtins.str
+    """the relying party's"""
+    policy: _builtins.str
+    """optional TOML, appraised besides the rules that always hold"""
+    @_builtins.property
+    def simulator_roots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """refused unless the broker accepts simulators"""
+
+    def __init__(
+        self,
+        *,
+        broker: _builtins.bytes = ...,
+        challenge: _builtins.bytes = ...,
+        audience: _builtins.str = ...,
+        nonce: _builtins.str = ...,
+        policy: _builtins.str = ...,
+        simulator_roots: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audience", b"audience", "broker", b"broker", "challenge", b"challenge", "nonce", b"nonce", "policy", b"policy", "simulator_roots", b"simulator_roots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenIntent: _TypeAlias = TokenIntent  # noqa: Y015
+
+@_typing.final
 class Evidence(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

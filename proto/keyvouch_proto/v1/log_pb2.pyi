@@ -148,6 +148,49 @@ class Entry(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Token(_message.Message):
+        """The attestation service signed a token."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        AFFIRMING_FIELD_NUMBER: _builtins.int
+        SIMULATED_FIELD_NUMBER: _builtins.int
+        JWT_FIELD_NUMBER: _builtins.int
+        EVIDENCE_FIELD_NUMBER: _builtins.int
+        OUTCOME_FIELD_NUMBER: _builtins.int
+        MACHINE_FIELD_NUMBER: _builtins.int
+        AUDIENCE_FIELD_NUMBER: _builtins.int
+        RULES_VERSION_FIELD_NUMBER: _builtins.int
+        affirming: _builtins.bool
+        simulated: _builtins.bool
+        jwt: _builtins.bytes
+        """a hash only"""
+        evidence: _builtins.bytes
+        """object: EvidenceRecord, whose intent is a TokenIntent"""
+        outcome: _builtins.bytes
+        """object: Outcome"""
+        machine: _builtins.str
+        audience: _builtins.str
+        rules_version: _builtins.int
+        def __init__(
+            self,
+            *,
+            affirming: _builtins.bool = ...,
+            simulated: _builtins.bool = ...,
+            jwt: _builtins.bytes = ...,
+            evidence: _builtins.bytes = ...,
+            outcome: _builtins.bytes = ...,
+            machine: _builtins.str = ...,
+            audience: _builtins.str = ...,
+            rules_version: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["affirming", b"affirming", "audience", b"audience", "evidence", b"evidence", "jwt", b"jwt", "machine", b"machine", "outcome", b"outcome", "rules_version", b"rules_version", "simulated", b"simulated"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Revocation(_message.Message):
         """The broker saw a vendor's revocation, and will never again accept that certificate."""
 
@@ -217,6 +260,7 @@ class Entry(_message.Message):
     DECISION_FIELD_NUMBER: _builtins.int
     REVOCATION_FIELD_NUMBER: _builtins.int
     REFUSALS_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
     time_ms: _builtins.int
     """since 1970; for a decision, the time at which evidence was judged"""
     @_builtins.property
@@ -231,6 +275,8 @@ class Entry(_message.Message):
     def revocation(self) -> Global___Entry.Revocation: ...
     @_builtins.property
     def refusals(self) -> Global___Entry.Refusals: ...
+    @_builtins.property
+    def token(self) -> Global___Entry.Token: ...
     def __init__(
         self,
         *,
@@ -241,12 +287,13 @@ class Entry(_message.Message):
         decision: Global___Entry.Decision | None = ...,
         revocation: Global___Entry.Revocation | None = ...,
         refusals: Global___Entry.Refusals | None = ...,
+        token: Global___Entry.Token | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "command", b"command", "decision", b"decision", "genesis", b"genesis", "kind", b"kind", "refusals", b"refusals", "revocation", b"revocation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "command", b"command", "decision", b"decision", "genesis", b"genesis", "kind", b"kind", "refusals", b"refusals", "revocation", b"revocation", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "command", b"command", "decision", b"decision", "genesis", b"genesis", "kind", b"kind", "refusals", b"refusals", "revocation", b"revocation", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "command", b"command", "decision", b"decision", "genesis", b"genesis", "kind", b"kind", "refusals", b"refusals", "revocation", b"revocation", "time_ms", b"time_ms", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["genesis", "command", "access", "decision", "revocation", "refusals"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["genesis", "command", "access", "decision", "revocation", "refusals", "token"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

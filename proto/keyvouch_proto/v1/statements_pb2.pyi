@@ -59,6 +59,7 @@ class Statement(_message.Message):
     CREATE_KEY_FIELD_NUMBER: _builtins.int
     SET_POLICY_FIELD_NUMBER: _builtins.int
     FETCH_KEYS_FIELD_NUMBER: _builtins.int
+    ROTATE_TOKEN_KEY_FIELD_NUMBER: _builtins.int
     LIST_KEYS_FIELD_NUMBER: _builtins.int
     GET_POLICY_FIELD_NUMBER: _builtins.int
     READ_ENTRIES_FIELD_NUMBER: _builtins.int
@@ -77,6 +78,8 @@ class Statement(_message.Message):
     def set_policy(self) -> Global___SetPolicy: ...
     @_builtins.property
     def fetch_keys(self) -> Global___FetchKeys: ...
+    @_builtins.property
+    def rotate_token_key(self) -> Global___RotateTokenKey: ...
     @_builtins.property
     def list_keys(self) -> Global___ListKeys:
         """These change nothing and are not logged."""
@@ -99,17 +102,18 @@ class Statement(_message.Message):
         create_key: Global___CreateKey | None = ...,
         set_policy: Global___SetPolicy | None = ...,
         fetch_keys: Global___FetchKeys | None = ...,
+        rotate_token_key: Global___RotateTokenKey | None = ...,
         list_keys: Global___ListKeys | None = ...,
         get_policy: Global___GetPolicy | None = ...,
         read_entries: Global___ReadEntries | None = ...,
         read_objects: Global___ReadObjects | None = ...,
         list_members: Global___ListMembers | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "get_policy", b"get_policy", "list_keys", b"list_keys", "list_members", b"list_members", "read_entries", b"read_entries", "read_objects", b"read_objects", "set_policy", b"set_policy"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "get_policy", b"get_policy", "list_keys", b"list_keys", "list_members", b"list_members", "read_entries", b"read_entries", "read_objects", b"read_objects", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "broker", b"broker", "challenge", b"challenge", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "get_policy", b"get_policy", "list_keys", b"list_keys", "list_members", b"list_members", "read_entries", b"read_entries", "read_objects", b"read_objects", "set_policy", b"set_policy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "broker", b"broker", "challenge", b"challenge", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "get_policy", b"get_policy", "list_keys", b"list_keys", "list_members", b"list_members", "read_entries", b"read_entries", "read_objects", b"read_objects", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["admit_owner", "admit_auditor", "create_key", "set_policy", "fetch_keys", "list_keys", "get_policy", "read_entries", "read_objects", "list_members"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["admit_owner", "admit_auditor", "create_key", "set_policy", "fetch_keys", "rotate_token_key", "list_keys", "get_policy", "read_entries", "read_objects", "list_members"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -240,6 +244,28 @@ class FetchKeys(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FetchKeys: _TypeAlias = FetchKeys  # noqa: Y015
+
+@_typing.final
+class RotateTokenKey(_message.Message):
+    """The broker makes the new key."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVOKE_FIELD_NUMBER: _builtins.int
+    revoke: _builtins.bool
+    """withdraw the old keys at once, without waiting for their tokens to expire"""
+    def __init__(
+        self,
+        *,
+        revoke: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["revoke", b"revoke"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RotateTokenKey: _TypeAlias = RotateTokenKey  # noqa: Y015
 
 @_typing.final
 class ListKeys(_message.Message):

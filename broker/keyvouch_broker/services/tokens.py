@@ -1,0 +1,65 @@
+"""The attestation service: a logged, signed appraisal for some other relying party."""
+
+import asyncio
+from functools import partial
+
+from keyvouch_attest import messages, wire
+from keyvouch_attest.decision import RULES_VERSION
+from keyvouch_attest.errors import Denied, Reason, RetryLater
+from keyvouch_attest.framing import sha256
+from keyvouch_attest.tokens import appraisal
+from keyvouch_broker.core import Broker
+from keyvouch_broker.ledger import Write
+from keyvouch_broker.records import Objects
+from keyvouch_broker.services.judging import changed, judge
+from keyvouch_broker.services.workers import Workers
+from keyvouch_broker.token_keys import TokenKeys
+from keyvouch_proto.v1 import broker_pb2
+from keyvouch_proto.v1.log_pb2 import Entry, Outcome
+
+
+class Tokens:
+    def __init__(self, broker: Broker, workers: Workers, signer: TokenKeys | None) -> None:
+        self._broker, self._workers, self._signer = broker, workers, signer
+
+    async def get_token(self, data: bytes) -> broker_pb2.Token:
+        if self._signer is None:
+            raise Denied([Reason("tokens.off", "this broker's attestation service is turned off")])
+        write, jwt = await self._workers.run(partial(self._judge, data, self._signer))
+        receipt = await asyncio.wrap_future(self._broker.writer.submit(write))
+        return broker_pb2.Token(jwt=jwt, receipt=receipt)
+
+    def _judge(self, data: bytes, signer: TokenKeys) -> tuple[Write, str]:
+        request = wire.parse(broker_pb2.EvidenceRequest, data)
+        ledger = self._broker.ledger
+        intent = appraisal.parse_intent(request.intent, ledger.state)
+        challenge = self._broker.fresh_challenge(intent.challenge)
+        evidence = messages.decode_evidence(request.evidence)
+
+        decide = partial(appraisal.decide, request.intent, evidence, ledger.state)
+        judged = judge(self._broker, decide)
+        machine, verdict = judged.machine, judged.decision.appraisal
+        if not self._broker.refusals.tokens.admit(machine.cpu.identity, len(data)):
+            raise RetryLater([Reason("tokens.rate", "too many tokens were asked for lately")])
+
+        version = ledger.state.token_key_version
+        claims = appraisal.claims(intent, machine, verdict, ledger.log_key.name, judged.time_ms)
+        jwt = signer.sign(claims, version)
+
+        def recheck() -> None:
+            judged.recheck_revocations()
+            if ledger.state.token_key_version != version:
+                raise changed("a new signing key")
+
+        objects = Objects()
+        token = Entry.Token(
+            affirming=verdict.passed,
+            simulated=bool(machine.simulator_roots),
+            jwt=sha256(jwt.encode()),
+            evidence=objects.add_evidence(request.intent, evidence, machine),
+            outcome=objects.add_message(Outcome(reasons=messages.encode_reasons(verdict.denials))),
+            machine=machine.cpu.identity,
+            audience=intent.audience,
+            rules_version=RULES_VERSION,
+        )
+        return Write(Entry(time_ms=judged.time_ms, token=token), objects, challenge, recheck), jwt

@@ -1,0 +1,1 @@
+"""Asking for attestation tokens, and checking them."""
