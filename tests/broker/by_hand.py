@@ -1,0 +1,153 @@
+"""Requests built step by step, so that a test can spoil exactly one step."""
+
+import secrets
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+
+import pytest
+
+import keyvouch
+from keyvouch import audit, collection
+from keyvouch.connection import Connection
+from keyvouch.member import Member
+from keyvouch_attest import hpke, messages, statements
+from keyvouch_attest.identity import Identity
+from keyvouch_attest.profile import Profile
+from keyvouch_broker.database import open_database
+from keyvouch_broker.key_store import KeyStore
+from keyvouch_broker.root_key import RootKey
+from keyvouch_broker.store import Store
+from keyvouch_proto.v1 import broker_pb2, evidence_pb2, log_pb2
+
+
+def fresh_name(prefix="dev/"):
+    return f"{prefix}n{secrets.token_hex(6)}"
+
+
+@contextmanager
+def refused(*rules, kind=keyvouch.Denied):
+    """The block is refused for exactly these rules."""
+    with pytest.raises(kind) as caught:
+        yield caught
+    assert caught.value.rules == set(rules)
+
+
+def connect(box):
+    return closing(Connection(Profile.load(box.profile)))
+
+
+def intent_for(connection, keys, *, others=(), **changes):
+    ask = {"broker": connection.signing_key, "challenge": connection.challenge()[0], "keys": keys}
+    ask |= {name: changes.pop(name) for name in ("broker", "challenge") if name in changes}
+    fields = {"recipient": hpke.Recipient.generate().public_key} | changes
+    return evidence_pb2.Intent(asks=[ask, *others], **fields)
+
+
+def bound(machine, intent):
+    return collection.collect(machine, intent.SerializeToString())
+
+
+def release_request(intent, evidence):
+    encoded = messages.encode_evidence(evidence)
+    return broker_pb2.EvidenceRequest(intent=intent.SerializeToString(), evidence=encoded)
+
+
+def release(connection, intent, evidence):
+    return connection.call("ReleaseKeys", release_request(intent, evidence), broker_pb2.Grant)
+
+
+def signed(connection, identity, body, **changes):
+    fields = {"broker": connection.signing_key, "challenge": connection.challenge()[0]} | changes
+    return statements.sign(identity, body, **fields)
+
+
+def send(connection, rpc, statement, **fields):
+    request = broker_pb2.Request(statement=statement, **fields)
+    return connection.call(rpc, request, broker_pb2.SignedReply)
+
+
+def new_owner(box):
+    name, identity = fresh_name(""), Identity.generate()
+    with box.member() as operator:
+        operator.admit_owner(name, identity.public)
+    return name, identity
+
+
+def entries(member, start=0):
+    bodies = member.read_entries(start, 4096)
+    return [log_pb2.Entry.FromString(body) for body in bodies]
+
+
+def last_entry(box):
+    """Counts of refusals are passed over, since they arrive on a timer."""
+    with box.member() as auditor:
+        recent = entries(auditor, max(0, auditor.checkpoint.size - 3))
+    return [entry for entry in recent if not entry.HasField("refusals")][-1]
+
+
+def read_object(box, kind, name):
+    with box.member() as auditor:
+        return kind.FromString(auditor.read_objects([name])[0])
+
+
+@contextmanager
+def key_store_of(directory):
+    """What whoever holds the root key can do."""
+    with closing(Store(open_database(directory / "broker.db"))) as store:
+        yield KeyStore(store, RootKey.load(directory / "root.key"))
+
+
+def broker_command(*arguments):
+    command = [sys.executable, "-m", "keyvouch_broker", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+class OwnBroker:
+    """A broker that one test may stop, kill and tamper with. `dev` holds every role."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.profile = directory / "profile.toml"
+        self.database = directory / "broker.db"
+        self.state = directory.parent / f"{directory.name}-state"
+        self.log = directory.parent / f"{directory.name}.log"
+        self.process = None
+
+    def init(self, *options):
+        result = broker_command("init", self.directory, "--listen", "127.0.0.1:0", *options)
+        assert result.returncode == 0, result.stderr
+        return self
+
+    def __enter__(self):
+        command = [sys.executable, "-m", "keyvouch_broker", "serve", self.directory]
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log)
+        assert self.process.stdout.readline().startswith(b"serving on"), self.log.read_text()
+        return self
+
+    def __exit__(self, *_):
+        with self.process:
+            self.process.terminate()
+
+    @property
+    def identity(self):
+        return self.directory / "operator.identity"
+
+    def member(self, identity=None):
+        identity = identity or Identity.load(self.identity)
+        return Member(Profile.load(self.profile), identity, self.state)
+
+    def admit_dev(self):
+        public = Identity.load(self.identity).public
+        with self.member() as operator:
+            operator.admit_owner("dev", public)
+            operator.admit_auditor("dev", public)
+
+    def attest(self, keys, machine):
+        return keyvouch.attest(keys, profile=self.profile, simulator=machine, timeout=0)
+
+    def verify_log(self, directory, **options):
+        with self.member() as auditor:
+            audit.export(auditor, directory)
+            return audit.verify(directory, auditor.log_key, state=self.state, **options)

@@ -1,0 +1,195 @@
+"""A broker that is new, killed, or has its database changed by someone without the root key."""
+
+import shutil
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+
+import keyvouch
+from keyvouch_attest.profile import Profile
+from keyvouch_broker import schema
+from keyvouch_broker.database import open_database
+from keyvouch_proto.v1.log_pb2 import Receipt
+from tests.broker.by_hand import (
+    OwnBroker,
+    bound,
+    broker_command,
+    connect,
+    entries,
+    intent_for,
+    refused,
+    release,
+)
+
+
+def sql(broker, script):
+    with closing(sqlite3.connect(broker.database)) as database:
+        database.executescript(script)
+
+
+def assert_will_not_start(broker, cause, status=1):
+    result = broker_command("serve", broker.directory)
+    assert (result.returncode, len(result.stderr.splitlines())) == (status, 1), result.stderr
+    assert cause in result.stderr
+
+
+def test_a_fresh_production_broker_releases_nothing(tmp_path, box, policy):
+    with OwnBroker(tmp_path / "broker").init() as broker, broker.member() as dev:
+        with refused("key.unknown"):
+            broker.attest(["dev/model"], box.machine)
+        with refused("caller.not_owner"):
+            dev.create_key("dev/model")
+        with refused("tokens.off"):
+            keyvouch.request_token(
+                audience="a", nonce="n" * 8, profile=broker.profile, simulator=box.machine
+            )
+        broker.admit_dev()
+        assert not dev.create_key("dev/real").test
+        dev.create_key("dev/model", test=True)
+        with refused("key.no_policy"):
+            broker.attest(["dev/model"], box.machine)
+        with refused("policy.production_broker"):
+            dev.set_policy("dev/model", policy)
+
+        assert_will_not_start(broker, "already serving", status=2)
+        taken = Profile.load(broker.profile).addresses[0]
+        assert_will_not_start(OwnBroker(tmp_path / "b").init("--listen", taken), "in use", status=2)
+
+    before = broker.database.read_bytes()
+    again = broker_command("init", broker.directory)
+    assert (again.returncode, "is not empty" in again.stderr) == (2, True)
+    assert broker.database.read_bytes() == before
+
+
+def test_a_killed_broker_loses_no_entry_that_it_gave_a_receipt_for(own, box, tmp_path):
+    receipts, enough = [], threading.Event()
+
+    def keep_attesting(worker):
+        while True:
+            try:
+                job = own.attest(["dev/model"], box.machine)
+            except keyvouch.RetryLater:
+                return
+            job.save_receipt(path := tmp_path / f"{job.log_index}.receipt")
+            receipts.append(Receipt.FromString(path.read_bytes()))
+            if len(receipts) >= 20:
+                enough.set()
+
+    with own, connect(own) as connection, ThreadPoolExecutor(4) as pool:
+        intent = intent_for(connection, ["dev/model"])
+        evidence = bound(box.machine, intent)
+        release(connection, intent, evidence)
+        workers = pool.map(keep_attesting, range(4))
+        enough.wait(60)
+        own.process.kill()
+        list(workers)
+    with own, connect(own) as connection:
+        with refused("challenge.expired", kind=keyvouch.RetryLater):
+            release(connection, intent, evidence)
+        found = own.verify_log(tmp_path / "log", receipts=receipts).receipts
+    assert len(set(found)) == len(receipts) >= 20
+
+
+def test_nothing_leaves_or_changes_while_the_log_cannot_be_written(own, box, tmp_path):
+    with own, own.member() as owner:
+        for table in ("entries", "objects"):
+            failure = "SELECT RAISE(ABORT, 'disk full')"
+            sql(own, f"CREATE TRIGGER fail BEFORE INSERT ON {table} BEGIN {failure}; END")
+            with refused("broker.log", kind=keyvouch.RetryLater):
+                own.attest(["dev/model"], box.machine)
+            if table == "entries":
+                with refused("broker.log", kind=keyvouch.RetryLater):
+                    owner.create_key("dev/second")
+            sql(own, "DROP TRIGGER fail")
+        assert [key.name for key in owner.list_keys()] == ["dev/model"]
+        assert own.attest(["dev/model"], box.machine).keys
+        assert own.verify_log(tmp_path / "log").releases == 1
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("UPDATE entries SET administrative = 0 WHERE position = 4", "administrative entry"),
+        ("UPDATE entries SET body = x'00' WHERE position = 3", "administrative entry"),
+        ("DELETE FROM entries WHERE position = 4", "does not match its head"),
+        ("UPDATE objects SET body = x'00' WHERE instr(body, x'5b677075735d')", "is altered"),
+        ("UPDATE head SET value = zeroblob(104)", "the head in the database is altered"),
+        ("UPDATE alembic_version SET version_num = '9999'", "from a newer Keyvouch"),
+    ],
+    ids=["hidden", "edited", "deleted", "policy text", "head", "newer schema"],
+)
+def test_a_changed_database_is_noticed_at_start_up(script, cause, own):
+    sql(own, script)
+    assert_will_not_start(own, cause, status=2 if "newer" in cause else 1)
+
+
+def test_an_older_database_is_noticed_by_the_broker_and_then_by_owners(own, fleet_policy, tmp_path):
+    backup = shutil.copytree(own.directory, tmp_path / "backup")
+    with own, own.member() as owner:
+        owner.set_policy("dev/model", fleet_policy.replace("count = 2", "count = 8"))
+
+    shutil.copy(backup / "broker.db", own.database)
+    assert_will_not_start(own, "rolled back")
+    (own.directory / "last-head").unlink()
+    assert_will_not_start(own, "last-head is missing")
+
+    shutil.copy(backup / "last-head", own.directory)
+    with own, own.member() as owner, refused("log.rolled_back"):
+        owner.list_keys()
+
+
+def test_a_running_broker_believes_neither_a_moved_key_nor_a_moved_head(own, box, fleet_policy):
+    with own, own.member() as owner:
+        owner.create_key("dev/lax", test=True)
+        owner.set_policy("dev/lax", fleet_policy)
+        assert own.attest(["dev/lax"], box.machine).keys
+        theft = "(SELECT wrapped FROM secrets WHERE name = 'dev/model')"
+        sql(own, f"UPDATE secrets SET wrapped = {theft} WHERE name = 'dev/lax'")
+        with pytest.raises(keyvouch.KeyvouchError, match="the broker failed"):
+            own.attest(["dev/lax"], box.machine)
+        assert "secret in the database is missing, altered" in own.log.read_text()
+
+        sql(own, "UPDATE head SET value = zeroblob(104)")
+        with refused("broker.log", kind=keyvouch.RetryLater):
+            own.attest(["dev/model"], box.machine)
+
+
+def test_a_revocation_outlives_older_collateral_a_restart_and_its_table(own, box):
+    machine = box.machine.sibling()
+    with own:
+        assert own.attest(["dev/model"], machine).keys
+        with refused("nvidia.revoked"):
+            own.attest(["dev/model"], machine.spoiled("revoked-gpu"))
+    sql(own, "DELETE FROM collateral")
+    with own:
+        with refused("nvidia.revoked"):
+            own.attest(["dev/model"], machine)
+        assert own.attest(["dev/model"], box.machine).keys
+
+
+def test_strangers_and_repeated_denials_are_counted_and_not_stored(own, box):
+    machine = box.machine.changed(gpus=0)
+    with own, connect(own) as connection:
+        for spoiled, times in ((machine.spoiled("bad-cpu-signature"), 5), (machine, 70)):
+            for _ in range(times):
+                intent = intent_for(connection, ["dev/model"])
+                with pytest.raises(keyvouch.Denied):
+                    release(connection, intent, bound(spoiled, intent))
+    with own, own.member() as auditor:
+        logged = entries(auditor)
+    assert sum(entry.HasField("decision") for entry in logged) == 64
+    assert logged[-1].refusals.counts == {"snp.report_signature": 5, "gpus.count": 6}
+
+
+def test_the_migrations_build_the_schema_in_durable_wal_mode(own):
+    engine = open_database(own.database)
+    with engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+        assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+        assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2  # FULL
+    engine.dispose()

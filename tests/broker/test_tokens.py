@@ -1,0 +1,185 @@
+"""The attestation service, and what a relying party may believe."""
+
+import json
+import ssl
+import time
+import urllib.error
+import urllib.request
+
+import jwt
+import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
+
+import keyvouch
+from keyvouch import collection
+from keyvouch.tokens import verify
+from keyvouch_attest import hpke, messages, tokens
+from keyvouch_attest.framing import sha256
+from keyvouch_attest.profile import Profile
+from keyvouch_broker import key_store
+from keyvouch_proto.v1 import broker_pb2, evidence_pb2
+from tests.broker.by_hand import OwnBroker, key_store_of, last_entry, refused
+
+TERMS = {"audience": "https://api.example.com", "nonce": "a nonce of theirs"}
+
+
+def issue(box, *faults, **terms):
+    machine = box.machine.sibling(faults=list(faults))
+    return keyvouch.request_token(
+        **TERMS | terms, profile=box.profile, simulator=machine, timeout=0
+    )
+
+
+def check(box, token, **changes):
+    options = TERMS | {"profile": box.profile, "allow_simulated": True} | changes
+    return keyvouch.verify_token(token, **options)
+
+
+def plain_client(box):
+    profile = Profile.load(box.profile)
+    context = ssl.create_default_context(cadata=profile.ca)
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    return jwt.PyJWKClient(profile.jwks_url, ssl_context=context)
+
+
+def plain_decode(client, token):
+    return jwt.decode(token, client.get_signing_key_from_jwt(token), audience=TERMS["audience"])
+
+
+def test_plain_pyjwt_verifies_a_logged_token(box):
+    token = issue(box)
+    claims = plain_decode(plain_client(box), token)
+    assert claims == check(box, token)
+    assert (claims["eat_nonce"], claims["exp"] - claims["iat"]) == (TERMS["nonce"], 300)
+    statuses = {name: submod["ear_status"] for name, submod in claims["submods"].items()}
+    assert statuses == dict.fromkeys(["cpu", "device 0", "device 1"], "affirming")
+    entry = last_entry(box).token
+    assert (entry.jwt, entry.audience) == (sha256(token.encode()), TERMS["audience"])
+    assert entry.simulated
+
+
+def test_simulated_and_failed_appraisals_are_refused_unless_asked_for(box):
+    with refused("token.simulated"):
+        keyvouch.verify_token(issue(box), **TERMS, profile=box.profile)
+    for fault, rule in (("debug", "snp.debug"), ("gpu-measurement", "nvidia.rim_mismatch")):
+        token = issue(box, fault)
+        with refused("token.failed", rule):
+            check(box, token)
+        assert check(box, token, allow_failed=True)["ear_status"] == "contraindicated"
+
+
+def test_no_token_is_signed_for_false_or_unchecked_evidence(box):
+    with refused("snp.report_signature"):
+        issue(box, "bad-cpu-signature")
+    with refused("binding.cpu"):
+        issue(box, "wrong-report-data")
+    with refused("nvidia.ocsp_missing", kind=keyvouch.RetryLater):
+        issue(box, "missing-ocsp")
+
+
+def test_a_policy_binds_the_workload_and_cannot_loosen_the_baseline(box, fleet_policy):
+    assert check(box, issue(box, policy=fleet_policy), policy=fleet_policy.replace("\n", "\r\n"))
+    with refused("token.policy"):
+        check(box, issue(box), policy=fleet_policy)
+    with refused("token.failed", "snp.measurement"):
+        check(box, issue(box, "wrong-measurement", policy=fleet_policy), policy=fleet_policy)
+    waiver = '\n[[waivers]]\nrule="snp.debug"\nhardware="any"\nexpires=2999-01-01\nreason="mine"'
+    with refused("token.failed", "snp.debug"):
+        check(box, issue(box, "debug", policy=fleet_policy + waiver))
+
+
+def test_a_token_is_for_one_audience_and_one_nonce(box):
+    token = issue(box)
+    assert check(box, token)
+    with refused("token.audience"):
+        check(box, token, audience="https://other.example.com")
+    with refused("token.nonce"):
+        check(box, token, nonce="another nonce")
+    for missing in ({"nonce": None}, {"nonce": ""}, {"nonce": "short"}, {"audience": None}):
+        with pytest.raises(keyvouch.InputError, match="a token needs"):
+            check(box, token, **missing)
+
+
+def test_forged_and_expired_tokens_are_refused(box):
+    token = issue(box)
+    claims, kid = check(box, token), {"kid": jwt.get_unverified_header(token)["kid"]}
+    published = [key["kid"] for key in plain_client(box).fetch_data()["keys"]]
+    with key_store_of(box.directory / "broker") as keys:
+        scalar = int.from_bytes(keys.own(key_store.TOKEN_KEY, published.index(kid["kid"]) + 1))
+    theirs = ec.generate_private_key(ec.SECP256R1())
+    own_key = {"jwk": jwt.algorithms.ECAlgorithm.to_jwk(theirs.public_key(), as_dict=True)}
+    true = jwt.Key.load(ec.derive_private_key(scalar, ec.SECP256R1()), "ES256")
+    false, public_text = jwt.Key.load(theirs, "ES256"), jwt.Key.load(kid["kid"].encode(), "HS256")
+
+    assert check(box, jwt.encode(claims, true, "ES256", kid))
+    for rule, forged in (
+        ("token.algorithm", jwt.encode(claims, None, "none", kid)),
+        ("token.algorithm", jwt.encode(claims, public_text, "HS256", kid)),
+        ("token.header_key", jwt.encode(claims, false, "ES256", kid | own_key)),
+        ("token.signature", jwt.encode(claims, false, "ES256", kid)),
+        ("token.unknown_key", jwt.encode(claims, false, "ES256", {"kid": "mine"})),
+        ("token.expired", jwt.encode(claims | {"exp": time.time() - 31}, true, "ES256", kid)),
+        ("token.issuer", jwt.encode(claims | {"iss": "keyvouch/other"}, true, "ES256", kid)),
+        ("token.malformed", token[:40]),
+    ):
+        with refused(rule):
+            check(box, forged)
+
+
+def test_evidence_for_a_token_releases_no_key(box, connection, key):
+    ask = {"broker": connection.signing_key, "challenge": connection.challenge()[0], "keys": [key]}
+    recipient = hpke.Recipient.generate().public_key
+    intent = evidence_pb2.Intent(recipient=recipient, asks=[ask]).SerializeToString()
+    evidence = messages.encode_evidence(collection.collect(box.machine, tokens.bound_bytes(intent)))
+
+    def release(sent):
+        request = broker_pb2.EvidenceRequest(intent=sent, evidence=evidence)
+        connection.call("ReleaseKeys", request, broker_pb2.Grant)
+
+    with refused("binding.cpu", "binding.device"):
+        release(intent)
+    with pytest.raises(keyvouch.InputError, match="garbled"):
+        release(tokens.bound_bytes(intent))
+
+
+def test_rotation_breaks_no_reader_and_revocation_ends_old_tokens(own, box, tmp_path):
+    with (own.directory / "broker.toml").open("a") as config:
+        config.write('\n[tokens]\nlisten = "127.0.0.1:0"\n')
+    own.machine = box.machine
+    with own, own.member() as operator:
+        reader, old = plain_client(own), issue(own)
+        assert plain_decode(reader, old)
+        operator.rotate_token_key()
+        new = issue(own)
+        assert jwt.get_unverified_header(new) != jwt.get_unverified_header(old)
+        assert plain_decode(reader, new)  # from its cache
+    with own, own.member() as operator:
+        assert check(own, old)
+        operator.rotate_token_key(revoke=True)
+        verify._jwks.cache_clear()
+        for withdrawn in (old, new):
+            with refused("token.unknown_key"):
+                check(own, withdrawn)
+        assert check(own, issue(own))
+        assert own.verify_log(tmp_path / "log").kinds["token"] == 3
+
+
+def test_a_production_broker_signs_nothing_for_a_simulator(box, tmp_path):
+    with OwnBroker(tmp_path / "broker").init("--token-listen", "127.0.0.1:0") as broker:
+        broker.machine = box.machine
+        with refused("policy.production_broker"):
+            issue(broker)
+        client = plain_client(broker)
+        assert [key.get("d") for key in client.fetch_data()["keys"]] == [None, None]
+        with pytest.raises(urllib.error.HTTPError, match="404") as caught:
+            urllib.request.urlopen(client.uri + "/other", context=client.ssl_context)
+        caught.value.close()
+
+
+def test_the_command_prints_a_token_and_fails_with_the_machine(box):
+    arguments = ("evidence", "token", "--audience", TERMS["audience"])
+    printed = json.loads(box.run(*arguments, "--json").stdout)
+    assert check(box, printed["token"], nonce=printed["nonce"]) == printed["claims"]
+    failed = box.run(*arguments, "--nonce", TERMS["nonce"], faults=["debug"], check=False)
+    assert (failed.returncode, "snp.debug" in failed.stderr) == (1, True)
+    assert check(box, failed.stdout, allow_failed=True)
