@@ -22,7 +22,8 @@ from keyvouch_attest.sim import Fault
 assert "cryptography" not in sys.modules
 from keyvouch_attest.sim import SimulatedMachine
 machine = SimulatedMachine.load(sys.argv[1]).at(datetime.fromisoformat(sys.argv[2]))
-parts = machine.report_cpu(bytes(64)), *machine.report_devices(bytes(32))
+tdx = machine.changed(faults=["revoked-pck"], tee="tdx")
+parts = machine.report_cpu(bytes(64)), tdx.report_cpu(bytes(64)), *machine.report_devices(bytes(32))
 assert not {"lxml", "signxml", "pydantic"} & sys.modules.keys()
 pickle.dump([part.attachments for part in parts], sys.stdout.buffer)
 """
@@ -93,7 +94,7 @@ def test_processes_bring_the_same_bytes_years_later_from_a_read_only_folder(mach
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
     first, second = (pickle.loads(process.communicate()[0]) for process in processes)
     assert first == second
-    assert len(first) == 3
+    assert len(first) == 4
     assert contents(folder) == before
 
 
@@ -143,6 +144,11 @@ def test_settings_as_people_type_them(machine, folder):
         ({"gpus": True}, "gpus must be a whole number"),
         ({"gpus": "8"}, "gpus must be a whole number"),
         ({"product": "Rome"}, "one of Milan, Genoa, Turin, not 'Rome'"),
+        ({"tee": "sgx"}, "one of snp, tdx, azure-snp, azure-tdx, not 'sgx'"),
+        ({"quote_version": 3}, "from 4 to 5, not 3"),
+        ({"gpu_mode": "ppcie"}, "gpu_mode ppcie needs gpus = 8, not 2"),
+        ({"gpu_mode": "mpt"}, "gpu_mode mpt needs gpu = blackwell, not hopper"),
+        ({"faults": ["wrong-pcr"]}, "wrong-pcr needs an Azure VM"),
         ({"report_version": 6}, "from 2 to 5, not 6"),
         ({"certificate_table": "no"}, "true or false"),
         ({"measurement": "abcd"}, "measurement must be 48 bytes in hex"),

@@ -1,20 +1,20 @@
 """What AMD's key distribution service and the host supply: certificates and the CRL."""
 
-import struct
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import lru_cache, partial
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from keyvouch_attest.sim import pki
 from keyvouch_attest.sim.models import CPUS
 from keyvouch_attest.sim.pki import Certificate, Party, Window, encode, explicit, sequence
 from keyvouch_attest.sim.spec import Condition, SnpSpec
 from keyvouch_attest.sim.vault import Vault
+from keyvouch_attest.snp.brought import _ENTRY
+from keyvouch_attest.snp.chain import _ARC, _TCB_ARCS
 
 CRLS = pki.Schedule(every=timedelta(days=30), lasts=timedelta(days=43))
 LEAVES = {
@@ -23,8 +23,6 @@ LEAVES = {
 }
 PROVIDER = "CN=simulated.invalid"
 
-_AMD = "1.3.6.1.4.1.3704.1"
-_TCB_ARCS = {"fmc": 9, "bootloader": 1, "tee": 2, "snp": 3, "microcode": 8}
 _GUIDS = {
     "ark": "c0b406a4-a803-4952-9743-3fb6014cd0ae",
     "ask": "4ab7b379-bbac-4fe4-a02f-05aef327c782",
@@ -88,8 +86,8 @@ def _name(common_name: str) -> bytes:
 
 
 def _party(vault: Vault, common_name: str, key: rsa.RSAPrivateKey) -> Party:
-    bits = key.public_key().public_bytes(Encoding.DER, PublicFormat.PKCS1)
-    return Party(_name(common_name), pki.spki(key), bits, _RSA_PSS, partial(vault.sign, key))
+    party = pki.rsa_party(_name(common_name), key)
+    return replace(party, algorithm=_RSA_PSS, sign=partial(vault.sign, key))
 
 
 @lru_cache(maxsize=64)
@@ -134,7 +132,7 @@ def _leaf(vault: Vault, cpu: SnpSpec, issuer: Party, now: datetime) -> Certifica
     else:
         values["5"] = pki.tagged(0x16, PROVIDER.encode())
     subject = pki.ec_party(_name(f"SEV-{cpu.signing_key.upper()}"), signing_key(vault, cpu))
-    extensions = [pki.raw_extension(f"{_AMD}.{arc}", value) for arc, value in values.items()]
+    extensions = [pki.raw_extension(f"{_ARC}.{arc}", value) for arc, value in values.items()]
     window = LEAVES[cpu.signing_key].at(now)
     return pki.certify(subject, issuer, 0, extensions, window.lapsed() if cpu.expired else window)
 
@@ -148,11 +146,10 @@ def _crl(issuers: _Authorities, condition: Condition, window: Window) -> bytes:
 
 
 def _certificate_table(entries: dict[str, Certificate]) -> bytes:
-    entry = struct.Struct("<16sII")
     header, bodies = b"", b""
     for role, certificate in entries.items():
-        offset = entry.size * (len(entries) + 1) + len(bodies)
+        offset = _ENTRY.size * (len(entries) + 1) + len(bodies)
         body = pki.pem(certificate)
-        header += entry.pack(uuid.UUID(_GUIDS[role]).bytes, offset, len(body))
+        header += _ENTRY.pack(uuid.UUID(_GUIDS[role]).bytes, offset, len(body))
         bodies += body
-    return header + bytes(entry.size) + bodies
+    return header + bytes(_ENTRY.size) + bodies

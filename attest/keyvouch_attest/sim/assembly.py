@@ -11,7 +11,9 @@ _SNP_SETTINGS = ("product", "report_version", "signing_key", "certificate_table"
 def to_spec(settings: Settings) -> Spec:
     image, azure = bytes.fromhex(settings["measurement"]), None
     if settings["tee"].startswith("azure-"):
-        azure = AzureSpec(vm=settings["serial"], image=image)
+        azure = AzureSpec(
+            vm=settings["serial"], image=image, ak_certificate=settings["ak_certificate"]
+        )
     gpus, switches = _devices(settings)
     cpu = _cpu(settings, PARAVISOR if azure else image, on_azure=azure is not None)
     return spoil(Spec(cpu=cpu, azure=azure, gpus=gpus, switches=switches), settings["faults"])

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from keyvouch_attest.azure import layout
 from keyvouch_attest.evidence import Part
-from keyvouch_attest.sim import pki
+from keyvouch_attest.sim import microsoft, pki
 from keyvouch_attest.sim.cpu import Cpu
 from keyvouch_attest.sim.spec import AzureSpec
 from keyvouch_attest.sim.tdx import TrustDomain
@@ -33,13 +33,16 @@ class Paravisor:
         if not spec.key_bound:
             self._signer = self._named = _attestation_key(seed, "software")
         self._pcrs = _pcrs(spec)
+        self._files = {layout.PCRS_FILE: _pcrs_file(self._pcrs)}
+        if spec.ak_certificate:
+            self._files |= microsoft.attachments(seed, self._certified)
 
     def report(self, report_data: bytes, now: datetime) -> Part:
         spec, cpu = self._spec, self._cpu
         user_data = report_data if spec.fresh_report else bytes(layout.USER_DATA_BYTES)
         claims_hash = _hash(_claims(spec, self._certified, user_data)).ljust(64, b"\0")
         hardware = cpu.report(claims_hash, now)
-        files = dict(hardware.attachments)
+        files = {**hardware.attachments, **self._files}
         if isinstance(cpu, TrustDomain):
             files[layout.TD_QUOTE_FILE] = hardware.report
             kind, embedded = layout.REPORT_TYPE_TDX, cpu.local_report(claims_hash)
@@ -50,7 +53,6 @@ class Paravisor:
         files |= {
             layout.HCL_REPORT_FILE: _hcl(kind, embedded, _claims(spec, self._named, user_data)),
             layout.TPM_SIGNATURE_FILE: signature[:-1] + bytes([signature[-1] ^ spec.bad_signature]),
-            layout.PCRS_FILE: _pcrs_file(self._pcrs),
         }
         return Part(f"azure-{hardware.kind}", quote, files)
 

@@ -10,8 +10,17 @@ from keyvouch_attest.sim.models import CPUS
 from keyvouch_attest.sim.spec import SnpSpec, Tcb
 from keyvouch_attest.sim.vault import Vault
 from keyvouch_attest.snp.products import PRODUCTS
+from keyvouch_attest.snp.report import (
+    _ECDSA_P384_SHA384,
+    _POLICY_DEBUG,
+    _POLICY_MIGRATE_MA,
+    _POLICY_RESERVED_ONE,
+    _SCALAR_BYTES,
+    REPORT_BYTES,
+)
 
 _TCB_LAYOUTS = {product.name: product.tcb_layout for product in PRODUCTS}
+_POLICY_SMT = 1 << 16
 _BODY = struct.Struct("<IIQ32xII8sQI4x64s48s32s48s48x32s32s8s24s64s8s4s4s8sQQ152x")
 
 
@@ -24,9 +33,10 @@ class Cpu:
 
     def report(self, report_data: bytes, now: datetime) -> Part:
         body = _body(self._spec, self._spec.report_data or report_data)
-        r, s = pki.sign_raw(self._key, body, bad=self._spec.bad_signature)
-        signature = r.to_bytes(72, "little") + s.to_bytes(72, "little") + bytes(368)
-        return Part("snp", body + signature, dict(self._attachments(now)))
+        halves = pki.sign_raw(self._key, body, bad=self._spec.bad_signature)
+        signature = b"".join(half.to_bytes(_SCALAR_BYTES, "little") for half in halves)
+        report = (body + signature).ljust(REPORT_BYTES, b"\0")
+        return Part("snp", report, dict(self._attachments(now)))
 
 
 def _tcb(product: str, tcb: Tcb) -> bytes:
@@ -37,12 +47,13 @@ def _tcb(product: str, tcb: Tcb) -> bytes:
 def _body(cpu: SnpSpec, report_data: bytes) -> bytes:
     model, is_vlek = CPUS[cpu.product], cpu.signing_key == "vlek"
     mitigations = model.mitigations if cpu.report_version >= 5 else 0
+    allowed = cpu.migration_agent * _POLICY_MIGRATE_MA | cpu.debug * _POLICY_DEBUG
     return _BODY.pack(
         cpu.report_version,
         0,  # guest SVN
-        0x30000 | cpu.migration_agent << 18 | cpu.debug << 19,  # policy, with SMT allowed
+        _POLICY_SMT | _POLICY_RESERVED_ONE | allowed,
         cpu.vmpl,
-        1,  # ECDSA P-384 with SHA-384
+        _ECDSA_P384_SHA384,
         _tcb(cpu.product, cpu.current_tcb),
         model.platform_info | cpu.alias_checked << 5,
         is_vlek << 2,  # key info

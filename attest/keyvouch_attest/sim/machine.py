@@ -11,7 +11,7 @@ from typing import Self, Unpack
 
 from keyvouch_attest.errors import InputError
 from keyvouch_attest.evidence import GpuState, Machine, Part
-from keyvouch_attest.sim import amd, folder, intel, nvidia, pki
+from keyvouch_attest.sim import amd, folder, intel, microsoft, nvidia, pki
 from keyvouch_attest.sim.assembly import to_spec
 from keyvouch_attest.sim.azure import Paravisor
 from keyvouch_attest.sim.cpu import Cpu
@@ -86,11 +86,15 @@ class SimulatedMachine(Machine):
 
     @cached_property
     def roots(self) -> frozenset[str]:
-        """Hex SHA-256 of the public keys of this CPU's root and of NVIDIA's two."""
-        seed, is_amd = self._vault.seed, isinstance(self._spec.cpu, SnpSpec)
+        """Hex SHA-256 of the public keys of the roots that this machine's chains end in."""
+        seed, spec = self._vault.seed, self._spec
+        roots = [nvidia.device_root(seed), nvidia.rim_root(seed)]
+        if spec.azure and spec.azure.ak_certificate:
+            roots.append(microsoft.root(seed))
+        is_amd = isinstance(spec.cpu, SnpSpec)
         cpu = pki.spki(self._vault.ark) if is_amd else intel.root(seed).subject.spki
-        keys = [root.subject.spki for root in (nvidia.device_root(seed), nvidia.rim_root(seed))]
-        return frozenset(hashlib.sha256(key).hexdigest() for key in (*keys, cpu))
+        keys = (cpu, *(root.subject.spki for root in roots))
+        return frozenset(hashlib.sha256(key).hexdigest() for key in keys)
 
     @property
     def tee(self) -> str:

@@ -1,8 +1,7 @@
 """NVIDIA's certificate authorities and its OCSP service."""
 
 import hashlib
-from collections.abc import Callable, Iterable
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import lru_cache
 
 from cryptography import x509
@@ -34,19 +33,19 @@ def pdi(chip: str) -> bytes:
 
 @lru_cache(maxsize=64)
 def device_root(seed: bytes) -> Certificate:
-    root = _party(seed, CN="NVIDIA Device Identity CA", O=ORGANISATION)
-    return _certify(root, root, _CA)
+    root = pki.derived_party(seed, CN="NVIDIA Device Identity CA", O=ORGANISATION)
+    return pki.certify_with_key_ids(root, root, _CA)
 
 
 @lru_cache(maxsize=64)
 def device_authorities(seed: bytes, model: GpuModel) -> Chain:
     root, family = device_root(seed), (HOPPER if model is SWITCH else model).family
-    identity = _certify(
-        _party(seed, CN=f"NVIDIA {family} Identity", O=ORGANISATION),
+    identity = pki.certify_with_key_ids(
+        pki.derived_party(seed, CN=f"NVIDIA {family} Identity", O=ORGANISATION),
         root.subject,
         [*_CA, pki.crl_location("http://crl.invalid/crl/l1-root.crl"), _OCSP_LOCATION],
     )
-    provisioner = _certify(
+    provisioner = pki.certify_with_key_ids(
         _authority(seed, f"NVIDIA {model.family} Provisioner ICA {model.provisioner}"),
         identity.subject,
         [*_CA, pki.crl_location(f"http://crl.invalid/crl/l2-{family.lower()}.crl"), _OCSP_LOCATION],
@@ -76,29 +75,29 @@ def device_chain(
         _fwid_extension(model, firmware, fwid),
     ]
     return (
-        _certify(firmware, rom, firmware_extensions, ueid),
-        _certify(rom, authorities[0].subject, rom_extensions, serial),
+        pki.certify_with_key_ids(firmware, rom, firmware_extensions, ueid),
+        pki.certify_with_key_ids(rom, authorities[0].subject, rom_extensions, serial),
         *authorities,
     )
 
 
 @lru_cache(maxsize=64)
 def rim_root(seed: bytes) -> Certificate:
-    root = _party(seed, C="US", O=ORGANISATION, CN="NVIDIA CoRIM signing Root CA")
-    return _certify(root, root, _CA)
+    root = pki.derived_party(seed, C="US", O=ORGANISATION, CN="NVIDIA CoRIM signing Root CA")
+    return pki.certify_with_key_ids(root, root, _CA)
 
 
 @lru_cache(maxsize=64)
 def _rim_authorities(seed: bytes, model: GpuModel) -> Chain:
     """Like NVIDIA's, these two use GeneralizedTime before 2050, against RFC 5280."""
     root = rim_root(seed)
-    family = _certify(
+    family = pki.certify_with_key_ids(
         _authority(seed, f"NVIDIA Reference Value {model.product} CA"),
         root.subject,
         [*_CA, pki.crl_location("http://crl.invalid/crl-corim/l1-corim"), _OCSP_LOCATION],
         time=pki.generalized_time,
     )
-    issuing = _certify(
+    issuing = pki.certify_with_key_ids(
         _authority(
             seed, f"NVIDIA Reference Value L3 {model.product} {1 if model is SWITCH else 2:03}"
         ),
@@ -118,7 +117,9 @@ def rim_signer(
     common_name = "NVIDIA Reference Value L4 LS10" if model is SWITCH else "HCC RIM L4 Signer"
     name = pki.name(C="US", ST="CA", L="Santa Clara", O=ORGANISATION, CN=common_name)
     extensions = [pki.constraints(ca=False), pki.SIGNS_DATA, _OCSP_LOCATION]
-    signer = _certify(pki.ec_party(name, key), authorities[0].subject, extensions, window=window)
+    signer = pki.certify_with_key_ids(
+        pki.ec_party(name, key), authorities[0].subject, extensions, window=window
+    )
     return key, (signer, *authorities)
 
 
@@ -158,34 +159,16 @@ def _responder(seed: bytes, issuer: Party, forged: bool) -> Certificate:
         pki.extension(x509.OCSPNoCheck()),
     ]
     subject = _authority(seed, f"NVIDIA OCSP Responder {issuer.key_id[:4].hex()}")
-    return _certify(subject, issuer, extensions)
-
-
-def _party(seed: bytes, **attributes: str) -> Party:
-    name = pki.name(**attributes)
-    return pki.ec_party(name, pki.derive_key(seed, name))
+    return pki.certify_with_key_ids(subject, issuer, extensions)
 
 
 def _authority(seed: bytes, common_name: str) -> Party:
-    return _party(seed, CN=common_name, O=ORGANISATION, C="US")
+    return pki.derived_party(seed, CN=common_name, O=ORGANISATION, C="US")
 
 
 def _device_name(model: GpuModel, serial: bytes, layer: str) -> bytes:
     common_name = f"{model.family} A01 {'FSP' if model is SWITCH else 'GSP'} {layer}"
     return pki.name(SERIAL=serial.hex().upper(), C="US", O=ORGANISATION, CN=common_name)
-
-
-def _certify(
-    subject: Party,
-    issuer: Party,
-    extensions: Iterable[bytes],
-    serial: bytes = b"",
-    window: Window = pki.FOREVER,
-    time: Callable[[datetime], bytes] = pki.x509_time,
-) -> Certificate:
-    number = int.from_bytes(serial or subject.key_id[:16])
-    extensions = [*extensions, pki.subject_key_id(subject), pki.authority_key_id(issuer)]
-    return pki.certify(subject, issuer, number, extensions, window, time)
 
 
 def _fwid_extension(model: GpuModel, firmware: Party, fwid: bytes) -> bytes:

@@ -9,13 +9,13 @@ import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Self, TypeVar
 
 from cryptography import x509
 from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
@@ -174,6 +174,15 @@ def ec_party(name: bytes, key: ec.EllipticCurvePrivateKey) -> Party:
     )
 
 
+def rsa_party(name: bytes, key: rsa.RSAPrivateKey) -> Party:
+    bits = key.public_key().public_bytes(Encoding.DER, PublicFormat.PKCS1)
+    algorithm = sequence(
+        oid(x509.SignatureAlgorithmOID.RSA_WITH_SHA256.dotted_string), tagged(0x05)
+    )
+    sign = partial(key.sign, padding=padding.PKCS1v15(), algorithm=hashes.SHA256())
+    return Party(name, spki(key), bits, algorithm, sign)
+
+
 _ATTRIBUTES = {
     "C": x509.NameOID.COUNTRY_NAME,
     "CN": x509.NameOID.COMMON_NAME,
@@ -190,6 +199,11 @@ def name(**attributes: str) -> bytes:
     return x509.Name(
         x509.NameAttribute(_ATTRIBUTES[key], text) for key, text in pairs
     ).public_bytes()
+
+
+def derived_party(seed: bytes, **attributes: str) -> Party:
+    subject = name(**attributes)
+    return ec_party(subject, derive_key(seed, subject))
 
 
 def raw_extension(dotted: str, value: bytes, *, critical: bool = False) -> bytes:
@@ -257,6 +271,19 @@ def certify(
         explicit(3, sequence(*extensions)),
     )
     return Certificate(subject, issuer, serial, issuer.signed(body))
+
+
+def certify_with_key_ids(
+    subject: Party,
+    issuer: Party,
+    extensions: Iterable[bytes],
+    serial: bytes = b"",
+    window: Window = FOREVER,
+    time: Callable[[datetime], bytes] = x509_time,
+) -> Certificate:
+    number = int.from_bytes(serial or subject.key_id[:16])
+    extensions = [*extensions, subject_key_id(subject), authority_key_id(issuer)]
+    return certify(subject, issuer, number, extensions, window, time)
 
 
 def crl_body(issuer: Party, window: Window, revoked: Iterable[int]) -> bytes:

@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     certificate_table: bool | None
     quote_version: int | None
     evaluation_number: int | None
+    ak_certificate: bool | None
     serial: str | None
     measurement: bytes | str | None
     host_data: bytes | str | None
@@ -97,6 +98,7 @@ def _defaults(product: str, gpu: str) -> Settings:
         "report_version": 5,
         "signing_key": "vcek",
         "certificate_table": False,
+        "ak_certificate": False,
         "measurement": hashlib.sha384(b"Keyvouch simulated guest image").digest(),
         "host_data": bytes(32),
         "gpus": 0,
@@ -118,8 +120,11 @@ def _checked(values: Settings) -> Settings:
         value = values[name].hex() if isinstance(values[name], bytes) else values[name]
         return _text(name, value, f"[0-9a-f]{{{2 * size}}}", f"{size} bytes in hex")
 
-    if not isinstance(values["certificate_table"], bool):
-        raise InputError("certificate_table must be true or false")
+    def flag(name: str) -> object:
+        if not isinstance(values[name], bool):
+            raise InputError(f"{name} must be true or false")
+        return values[name]
+
     return {
         "serial": text("serial", r"[a-z0-9._-]{1,64}", "up to 64 of a-z 0-9 . _ -"),
         "faults": _faults(values["faults"]),
@@ -129,7 +134,8 @@ def _checked(values: Settings) -> Settings:
         "product": values["product"],
         "report_version": _number("report_version", values["report_version"], 2, 5),
         "signing_key": _choice("signing_key", values["signing_key"], ("vcek", "vlek")),
-        "certificate_table": values["certificate_table"],
+        "certificate_table": flag("certificate_table"),
+        "ak_certificate": flag("ak_certificate"),
         "measurement": digest("measurement", 48),
         "host_data": digest("host_data", 32),
         "gpus": _number("gpus", values["gpus"], 0, MAX_GPUS),

@@ -74,6 +74,7 @@ class AzureSpec:
 
     vm: str  # a name, from which the VM's id follows
     image: bytes
+    ak_certificate: bool
     secure_boot: bool = True
     altered_pcrs: tuple[int, ...] = ()  # each gets one more event
     unselected_pcrs: tuple[int, ...] = ()

@@ -17,7 +17,7 @@ _PSS = padding.PSS(padding.MGF1(hashes.SHA384()), salt_length=48)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Vault:
-    """AMD's two RSA keys, and the seed from which every P-384 key is derived."""
+    """AMD's two RSA keys, and the seed from which every elliptic-curve key is derived."""
 
     seed: bytes
     ark: rsa.RSAPrivateKey
