@@ -28,9 +28,11 @@ check-stubs: .venv/.dev
 	$(PROTOC) --python_out="$$fresh" --mypy_out=quiet:"$$fresh" && \
 	diff -r -x '*.proto' -x __init__.py -x __pycache__ "$$fresh/keyvouch_proto/v1" proto/keyvouch_proto/v1
 
-example: .venv/.dev
-	$(PIP) --constraint examples/constraints.txt transformers
-	$(BIN)/python examples/inference.py
+# In an environment of its own, since transformers brings its own pins.
+example:
+	$(PYTHON) -m venv .venv-example
+	.venv-example/bin/python -m pip install --quiet --no-compile --editable . $(TORCH) 'transformers>=5'
+	.venv-example/bin/python examples/inference.py
 
 bench: .venv/.dev
 	$(BIN)/python -m bench
