@@ -1,0 +1,106 @@
+"""Policies as people write them."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from keyvouch_attest.errors import InputError
+from keyvouch_attest.policy import Policy
+
+MEASUREMENT = "c5" * 48
+POLICY = f"""
+lease = "90m"
+[[cpu]]
+tee = "snp"
+measurements = ["{MEASUREMENT}"]
+host_data = "any"
+min_tcb = {{ bootloader = 10, tee = 0, snp = 27, microcode = 86 }}
+machines = {{ node-17 = "{"d2" * 8}{"00" * 56}" }}
+[gpus]
+count = "4-8"
+architectures = ["hopper"]
+min_driver = "550.90.07"
+[[waivers]]
+rule = "snp.debug"
+hardware = "any"
+expires = 2027-03-01
+reason = "a kernel bug"
+"""
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ("\n", " \r\n"),
+        ('"snp"', '" SNP "'),
+        ('"any"', '"Any"'),
+        ("hopper", "Hopper"),
+        (MEASUREMENT, f"0x{MEASUREMENT.upper()}"),
+        (f'["{MEASUREMENT}"]', f'"{MEASUREMENT}"'),
+        ("00" * 56, ""),
+        ("90m", "1h30m"),
+        ("90m", "1.5 Hours"),
+        ("4-8", "4 .. 8"),
+        ("2027-03-01", '"2027-03-01"'),
+        ("2027-03-01", "2027-03-01T01:00:00+01:00"),
+        ("2027-03-01", '"2027-03-01 00:00 UTC"'),
+    ],
+)
+def test_another_spelling_means_the_same(usual, other):
+    assert usual in POLICY
+    assert Policy.parse(POLICY.replace(usual, other)) == Policy.parse(POLICY)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        *("tee", "measurements", "host_data", "min_tcb", "machines"),
+        *("count", "architectures", "min_driver", "hardware", "expires", "reason"),
+    ],
+)
+def test_leaving_a_field_out_never_loosens(field):
+    with pytest.raises(InputError, match=f"{field} must be stated"):
+        Policy.parse(re.sub(f"(?m)^{field} = .*", "", POLICY))
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "cause"),
+    [
+        (f'["{MEASUREMENT}"]', '"any"', '"any" is not allowed'),
+        (f'["{MEASUREMENT}"]', "[]", "at least 1"),
+        (MEASUREMENT, MEASUREMENT[2:], "96 hex digits"),
+        (", microcode = 86", "", "microcode must be stated"),
+        ("snp = 27", "snp = true", "valid integer"),
+        ("measurements", "measurement", "did you mean 'measurements'"),
+        ("[gpus]", "[gpu]", "did you mean 'gpus'"),
+        ('"90m"', "90", "duration with its unit"),
+        ('"4-8"', '"8-4"', "a range such as"),
+        ('"550.90.07"', "550.90", "valid string"),
+        ("2027-03-01", "2027-03-01T12:00:00", "no time zone"),
+        ("2027-03-01", '"01/03/2027"', "not a time such as"),
+        ("snp.debug", "snp.measurement", "rule"),
+    ],
+)
+def test_a_mistake_is_named(good, bad, cause):
+    with pytest.raises(InputError, match=cause):
+        Policy.parse(POLICY.replace(good, bad))
+
+
+values = st.sampled_from(
+    ["0", "-1", "1e999", "nan", "true", '""', "[]", "[[1]]", "{}", "[{}]", "12:00:00"]
+)
+
+
+@given(st.data())
+def test_any_damage_gives_a_policy_or_one_line(data):
+    lines = POLICY.splitlines()
+    at = data.draw(st.integers(0, len(lines) - 1))
+    retyped = values.map(lambda value: f"{lines[at].partition('=')[0]}= {value}")
+    lines[at] = data.draw(retyped | st.text(max_size=20))
+    try:
+        outcome = Policy.parse("\n".join(lines))
+    except InputError as error:
+        outcome = str(error)
+    assert isinstance(outcome, Policy) or len(outcome.splitlines()) == 1

@@ -1,0 +1,92 @@
+"""The sandbox, the demo, and what the commands load."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import typer
+
+from keyvouch import cli, locks
+from keyvouch_broker import cli as broker_cli
+
+KEYVOUCH = (sys.executable, "-m", "keyvouch")
+
+
+def run(*arguments, **options):
+    return subprocess.run([*KEYVOUCH, *arguments], capture_output=True, text=True, **options)
+
+
+def test_the_demo_tells_the_whole_story_and_leaves_nothing(tmp_path):
+    result = run("demo", cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert result.returncode == 0, result.stdout + result.stderr
+    for part in ("equal to the owner's", "[snp.debug]", "1 released, 1 denied", "it was edited"):
+        assert part in result.stdout
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_sandbox_keeps_its_keys_and_runs_only_while_it_is_wanted(tmp_path):
+    folder = tmp_path / "a box"
+    running = folder / "running.lock"
+    assert (
+        run("sandbox", folder, "--", "sh", "-c", "keyvouch key create dev/k; exit 7").returncode
+        == 7
+    )
+    assert not locks.is_locked(running)
+
+    environment = os.environ | json.loads(run("sandbox", folder, "--json").stdout)
+    try:
+        assert "dev/k" in run("key", "list", env=environment).stdout
+        exports = run("sandbox", folder).stdout
+        shell = subprocess.run(["sh", "-c", f'{exports}\ntest -f "$KEYVOUCH_PROFILE"'])
+        assert shell.returncode == 0
+    finally:
+        assert run("sandbox", folder, "--stop").returncode == 0
+    down = run("key", "list", env=environment)
+    assert (down.returncode, len(down.stderr.splitlines())) == (3, 1)
+    assert "broker.unreachable" in down.stderr
+
+    waiting = [*KEYVOUCH, "sandbox", folder, "--", "sh", "-c", "echo inside; read line"]
+    with subprocess.Popen(waiting, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"inside\n"
+        assert locks.is_locked(running)
+        process.kill()
+    deadline = time.monotonic() + 30
+    while locks.is_locked(running):
+        assert time.monotonic() < deadline, "the broker outlived its killed sandbox"
+        time.sleep(0.05)
+
+
+def test_a_sandbox_leaves_someone_elses_folder_alone(tmp_path):
+    (tmp_path / "notes").touch()
+    result = run("sandbox", tmp_path, "--", "true")
+    assert (result.returncode, "neither empty nor a sandbox" in result.stderr) == (2, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes"]
+
+
+def commands(command):
+    yield command
+    for child in getattr(command, "commands", {}).values():
+        yield from commands(child)
+
+
+@pytest.mark.parametrize("app", [cli.app, broker_cli.app])
+def test_every_command_has_an_example(app):
+    lacking = [
+        each.name for each in commands(typer.main.get_command(app)) if "Example" not in each.help
+    ]
+    assert lacking == []
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import keyvouch, keyvouch.cli", {"torch", "numpy", "grpc", "cryptography"}),
+        ("from keyvouch import attest", {"torch", "numpy", "sqlalchemy", "lxml", "typer", "httpx"}),
+    ],
+)
+def test_only_what_is_needed_is_imported(code, absent):
+    command = [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"]
+    assert absent.isdisjoint(subprocess.check_output(command, text=True).split())
