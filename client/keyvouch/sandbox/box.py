@@ -10,6 +10,7 @@ from typing import Self, Unpack
 
 from keyvouch import job, locks, policies, settings
 from keyvouch.member import Member
+from keyvouch.mock_gpu.settings import GpuSettings
 from keyvouch.sandbox import lifecycle
 from keyvouch.sandbox.folder import Folder
 from keyvouch.settings import StrPath
@@ -25,21 +26,28 @@ from keyvouch_attest.sim.settings import Options
 
 
 class Sandbox:
-    """A real broker process, a simulated machine, and `dev`: its owner, operator and auditor.
+    """A real broker, a simulated machine with mock GPUs, and `dev`: owner, operator, auditor.
 
     The broker runs inside a `with` block. All else stays in `directory` for the next one.
     """
 
     machine: SimulatedMachine
 
-    def __init__(self, directory: StrPath, **machine: Unpack[Options]) -> None:
-        """`machine` holds the simulator's settings, such as gpus=8."""
+    def __init__(
+        self, directory: StrPath, *, gpu_memory: int | None = None, **machine: Unpack[Options]
+    ) -> None:
+        """`machine` holds the simulator's settings, such as gpus=8. `gpu_memory` is in bytes."""
+        self._gpus = None
+        if gpu_memory is not None:
+            self._gpus = GpuSettings.from_table({"memory": gpu_memory}, "gpu_memory")
         self.directory = Path(directory).absolute()
         self._folder, self._options = Folder(self.directory), machine
         self.profile, self.identity = self._folder.profile, self._folder.identity
 
     def __enter__(self) -> Self:
         self._presence = lifecycle.join(self._folder, self._options)
+        if self._gpus:
+            self._gpus.save(self._folder.gpu_settings)
         self.machine = SimulatedMachine.load(self._folder.machine)
         return self
 

@@ -12,6 +12,7 @@ class Folder:
         self.broker_log = directory / "broker.log"
         self.machine = directory / "machine"
         self.spoiled_machines = directory / "spoiled"
+        self.gpu_settings = directory / "gpus.toml"
         self.identity = directory / "dev.identity"
         self.profile = directory / "profile.toml"
         self.state = directory / "state"

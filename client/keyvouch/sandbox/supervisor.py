@@ -1,6 +1,5 @@
-"""Runs a sandbox's broker for as long as anyone wants it, even if whoever started it is killed."""
+"""Runs a sandbox's broker and mock GPUs while anyone wants them, even if their starter dies."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from keyvouch import locks
 from keyvouch.sandbox.folder import Folder
+from keyvouch.sandbox.gpus import MockGpus
 
 BROKER = (sys.executable, "-m", "keyvouch_broker")
 _POLL_SECONDS = 0.1
@@ -16,28 +16,25 @@ _POLL_SECONDS = 0.1
 
 def supervise(folder: Folder) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    gpus = MockGpus(folder)
     with subprocess.Popen([*BROKER, "serve", folder.broker]) as broker:
         os.close(sys.stdout.fileno())  # so that the starter's read ends if the broker does
         try:
-            while _still_running(broker):
+            while broker.poll() is None:
+                gpus.tend(_POLL_SECONDS)
                 with locks.lock(folder.control):
                     if not folder.is_wanted():
-                        _stop(broker)
+                        _stop(broker, gpus)
                         os._exit(0)  # frees `running` and `control` together
         except FileNotFoundError:
             pass  # the folder was deleted
         finally:
-            _stop(broker)
+            _stop(broker, gpus)
 
 
-def _still_running(broker: subprocess.Popen[bytes]) -> bool:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        broker.wait(_POLL_SECONDS)
-    return broker.returncode is None
-
-
-def _stop(broker: subprocess.Popen[bytes]) -> None:
+def _stop(broker: subprocess.Popen[bytes], gpus: MockGpus) -> None:
     broker.terminate()
+    gpus.stop()
     broker.wait()
 
 

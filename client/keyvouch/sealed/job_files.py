@@ -5,7 +5,7 @@
 import io
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, overload
@@ -125,12 +125,19 @@ class SealedFiles:
         """
         from keyvouch import tensors
 
+        model, opener = self._find_model(path, keys, id)
+        return tensors.load(model, framework, opener)
+
+    def _find_model(
+        self, path: StrPath, keys: Iterable[str] | None, id: str | None
+    ) -> tuple[Path, Callable[[Path], io.BufferedReader]]:
+        """The file that holds or indexes a model, and how to open its files. GPUs load so too."""
+        from keyvouch import tensors
+
         wanted = self.__wanted(keys, id)
         if Path(path).is_dir():
             path = Path(path, tensors.model_file(self.__names_in(path, wanted), path))
-        return tensors.load(
-            Path(path), framework, lambda file: open_reader(self.__read(file, wanted))
-        )
+        return Path(path), lambda file: open_reader(self.__read(file, wanted))
 
     def save_safetensors(
         self, tensors: Mapping[str, Any], path: StrPath, metadata: Mapping[str, str] | None = None

@@ -2,7 +2,8 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,25 @@ _CACHE_LINE = 64
 def load(path: Path, framework: str, opener: Opener) -> dict[str, Any]:
     """Load a safetensors file or, given an index file, all its shards."""
     make = _maker(framework)
-    shards = _read_index(path, opener) if path.name.endswith(_INDEX_SUFFIX) else {path: None}
     tensors = {}
+    with closing(open_shards(path, opener)) as shards:
+        for file, entries in shards:
+            for entry, buffer, offset in _read_data(file, entries):
+                tensors[entry.name] = make(entry, buffer, offset)
+    return tensors
+
+
+def open_shards(
+    path: Path, opener: Opener
+) -> Generator[tuple[io.BufferedReader, list[Entry]], None, None]:
+    """Each of a model's files in turn, positioned at the first of its tensors."""
+    shards = _read_index(path, opener) if path.name.endswith(_INDEX_SUFFIX) else {path: None}
     for shard, listed in shards.items():
         with opener(shard) as file:
             entries = read_layout(file, shard)
             if listed is not None:
                 _check_shard({entry.name for entry in entries}, listed, shard)
-            for entry, buffer, offset in _read_data(file, entries):
-                tensors[entry.name] = make(entry, buffer, offset)
-    return tensors
+            yield file, entries
 
 
 def model_file(names: Collection[str], folder: object) -> str:

@@ -78,13 +78,17 @@ def _array_pieces(array: NDArray[Any], dtype: DType) -> Iterator[Bytes]:
         flat = values.reshape(-1) if values.flags.c_contiguous else values.flat
         for start in range(0, array.size, _PIECE_BYTES):
             yield pack(flat[start : start + _PIECE_BYTES], dtype.bits)
-    elif array.nbytes <= _PIECE_BYTES or (
-        array.flags.c_contiguous and array.dtype == dtype.numpy_dtype
-    ):
-        yield np.ascontiguousarray(array, dtype.numpy_dtype).reshape(-1).view(np.uint8)
-    elif len(array) == 1:
-        yield from _array_pieces(array[0], dtype)
     else:
-        rows = max(1, _PIECE_BYTES * len(array) // array.nbytes)
+        yield from array_pieces(array, dtype.numpy_dtype, _PIECE_BYTES)
+
+
+def array_pieces(array: NDArray[Any], dtype: np.dtype[Any], most_bytes: int) -> Iterator[Bytes]:
+    """The array's bytes in row-major order, copying no more than `most_bytes` at a time."""
+    if array.nbytes <= most_bytes or (array.flags.c_contiguous and array.dtype == dtype):
+        yield np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)
+    elif len(array) == 1:
+        yield from array_pieces(array[0], dtype, most_bytes)
+    else:
+        rows = max(1, most_bytes * len(array) // array.nbytes)
         for start in range(0, len(array), rows):
-            yield from _array_pieces(array[start : start + rows], dtype)
+            yield from array_pieces(array[start : start + rows], dtype, most_bytes)
