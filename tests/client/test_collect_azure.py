@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -150,7 +151,8 @@ def test_a_tpm_error_is_one_line(vm, monkeypatch):
 
 @pytest.mark.parametrize("case", ["snp-milan-v3-user-data", "snp-genoa-v3", "tdx-v4"])
 def test_recorded_paravisor_reports_are_recognised(case):
-    report = azure._parse(shared(f"evidence/azure/{case}/hcl-report.bin").read_bytes())
-    assert report.report_type == (TDX if "tdx" in case else SNP)
-    assert report.answers(bytes.fromhex(json.loads(report.claims)["user-data"]))
-    assert not report.answers(b"\xab" * 64)
+    report = shared(f"evidence/azure/{case}/hcl-report.bin").read_bytes()
+    user_data = re.search(rb'"user-data":"(\w+)"', report)[1].decode()
+    assert azure._report_type(report) == (TDX if "tdx" in case else SNP)
+    assert azure._carries(report, bytes.fromhex(user_data))
+    assert not azure._carries(report, b"\xab" * 64)
