@@ -6,13 +6,17 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/keyvouch_proto/v1/*.pr
 # Outside the lock, so that pip can take the build that suits the machine.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint stubs check-stubs lock example bench
+.PHONY: demo test test-slow lint stubs check-stubs lock example bench
 
 demo: .venv/.runtime
 	$(BIN)/keyvouch demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto --dist loadfile
+	$(BIN)/pytest -n auto --dist loadfile -m 'not slow'
+
+# The tests that start PyTorch ranks or wait out leases.
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

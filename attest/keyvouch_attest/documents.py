@@ -45,7 +45,10 @@ class Document(BaseModel):
         try:
             return cls.model_validate(table)
         except ValidationError as error:
-            problems = map(_describe, error.errors(include_input=False)[:_PROBLEMS_SHOWN])
+            found = error.errors(include_input=False)
+            # A list whose only item is wrong is also reported as too short, which would mislead.
+            causes = [problem for problem in found if problem["type"] != "too_short"] or found
+            problems = map(_describe, causes[:_PROBLEMS_SHOWN])
             raise InputError(f"{source}: {'; '.join(problems)}") from None
 
 
