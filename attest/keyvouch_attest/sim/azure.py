@@ -48,7 +48,9 @@ class Paravisor:
             kind, embedded = layout.REPORT_TYPE_TDX, cpu.local_report(claims_hash)
         else:
             kind, embedded = layout.REPORT_TYPE_SNP, hardware.report
-        quote = self._quote(spec.nonce or report_data[: layout.BINDING_BYTES])
+        quote = self._quote(
+            report_data[: layout.BINDING_BYTES] if spec.nonce is None else spec.nonce
+        )
         signature = self._signer.sign(quote, padding.PKCS1v15(), hashes.SHA256())
         files |= {
             layout.HCL_REPORT_FILE: _hcl(kind, embedded, _claims(spec, self._named, user_data)),

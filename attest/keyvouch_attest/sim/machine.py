@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Self, Unpack
@@ -26,6 +26,7 @@ Clock = Callable[[], datetime]
 
 _SYSTEM_CLOCK: Clock = partial(datetime.now, UTC)
 _CRLS_SIGNED_AHEAD = 62  # five years
+_device = lru_cache(maxsize=256)(Gpu)  # a changed machine keeps most of its devices
 
 
 class SimulatedMachine(Machine):
@@ -133,11 +134,11 @@ class SimulatedMachine(Machine):
 
     @cached_property
     def _gpus(self) -> list[Gpu]:
-        return [Gpu(self._vault.seed, gpu) for gpu in self._spec.gpus]
+        return [_device(self._vault.seed, gpu) for gpu in self._spec.gpus]
 
     @cached_property
     def _switches(self) -> list[Gpu]:
-        return [Gpu(self._vault.seed, switch) for switch in self._spec.switches]
+        return [_device(self._vault.seed, switch) for switch in self._spec.switches]
 
     def _now(self) -> datetime:
         now = self._clock()
@@ -158,5 +159,7 @@ class SimulatedMachine(Machine):
 
 
 def _check_size(what: str, value: bytes, size: int) -> None:
+    if not isinstance(value, bytes):
+        raise InputError(f"{what} must be {size} bytes, not {type(value).__name__}")
     if len(value) != size:
         raise InputError(f"{what} must be {size} bytes, not {len(value)}")
