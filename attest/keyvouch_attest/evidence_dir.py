@@ -10,7 +10,8 @@ from keyvouch_attest import limits
 from keyvouch_attest.errors import InputError
 from keyvouch_attest.evidence import Evidence, Part
 from keyvouch_attest.files import read_limited, staging_path
-from keyvouch_attest.layouts import LAYOUTS, MOST_ATTACHMENTS, REPORT_BYTES, REPORT_FILE, Layout
+from keyvouch_attest.layouts import MOST_ATTACHMENTS, REPORT_BYTES, Layout
+from keyvouch_attest.platforms import CpuPlatform, all_platforms, find_platform
 
 _PART_FOLDER = re.compile(r"cpu|device-(\d+)")
 
@@ -20,13 +21,16 @@ def read_part(directory: Path) -> Part:
     if not directory.is_dir():
         problem = "is not a folder" if directory.exists() else "does not exist"
         raise InputError(f"the evidence folder {directory} {problem}")
-    if not (directory / REPORT_FILE).exists():
-        raise InputError(f"{directory} is not an evidence folder: it has no {REPORT_FILE}")
-    for kind, layout in LAYOUTS.items():
-        if any((directory / name).exists() for name in layout.telltales):
-            report = _read(directory / REPORT_FILE, REPORT_BYTES)
+    layouts = _possible_layouts(directory)
+    if not layouts:
+        reports = " or ".join(dict.fromkeys(each.layout.report_file for each in all_platforms()))
+        raise InputError(f"{directory} is not an evidence folder: it has no {reports}")
+    for kind, layout in layouts.items():
+        report = _read(directory / layout.report_file, REPORT_BYTES)
+        told = any((directory / name).exists() for name in layout.telltales)
+        if told or len(report) == layout.telltale_size:
             return Part(kind, report, _read_attachments(directory, layout))
-    names = ", ".join(name for layout in LAYOUTS.values() for name in layout.telltales)
+    names = ", ".join(name for layout in layouts.values() for name in layout.telltales)
     raise InputError(f"cannot tell the kind of evidence in {directory}: it has none of {names}")
 
 
@@ -36,10 +40,10 @@ def read_parts(directories: Iterable[Path]) -> tuple[Part | None, tuple[Part, ..
     if len(folders) > limits.DEVICES + 1:
         raise InputError(f"a machine may have at most {limits.DEVICES} devices")
     parts = [read_part(folder) for folder in folders]
-    cpus = [part for part in parts if LAYOUTS[part.kind].is_cpu]
+    cpus = [part for part in parts if isinstance(find_platform(part.kind), CpuPlatform)]
     if len(cpus) > 1:
         raise InputError(f"the folders hold {len(cpus)} CPU reports, but a machine has one")
-    return next(iter(cpus), None), tuple(part for part in parts if not LAYOUTS[part.kind].is_cpu)
+    return next(iter(cpus), None), tuple(part for part in parts if part not in cpus)
 
 
 def read_evidence(directories: Iterable[Path]) -> Evidence:
@@ -63,8 +67,13 @@ def write_evidence(directory: Path, evidence: Evidence) -> None:
     _write_folder(directory, files)
 
 
+def _possible_layouts(directory: Path) -> dict[str, Layout]:
+    layouts = ((each.kind, each.layout) for each in all_platforms())
+    return {kind: layout for kind, layout in layouts if (directory / layout.report_file).exists()}
+
+
 def _part_folders(directory: Path) -> Sequence[Path]:
-    if not directory.is_dir() or (directory / REPORT_FILE).exists():
+    if not directory.is_dir() or _possible_layouts(directory):
         return [directory]
     matches = filter(None, (_PART_FOLDER.fullmatch(path.name) for path in directory.iterdir()))
     in_order = sorted(matches, key=lambda match: int(match[1] or -1))
@@ -88,13 +97,13 @@ def _read(path: Path, limit: int) -> bytes:
 
 
 def _files(part: Part) -> dict[str, bytes]:
-    layout = LAYOUTS.get(part.kind)
-    if layout is None:
+    platform = find_platform(part.kind)
+    if platform is None:
         raise InputError(f"{part.kind[:100]!r} is not a known kind of evidence")
     for name in part.attachments:
-        if layout.limit(name) is None:
+        if platform.layout.limit(name) is None:
             raise InputError(f"{name[:100]!r} is not an attachment of {part.kind} evidence")
-    return {REPORT_FILE: part.report, **part.attachments}
+    return {platform.layout.report_file: part.report, **part.attachments}
 
 
 def _write_folder(directory: Path, files: Mapping[str, bytes]) -> None:

@@ -7,10 +7,9 @@ from typing import Any
 from keyvouch_attest import limits
 from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import Collateral, Evidence, NotGenuine, Part, Trust, Verified
-from keyvouch_attest.layouts import LAYOUTS
-from keyvouch_attest.nvidia import VerifiedNvidia, check_topology
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import refusal
+from keyvouch_attest.platforms import CpuPlatform, by_accelerator, find_platform
 from keyvouch_attest.verifier import verify_within
 
 CPU = "cpu"
@@ -55,7 +54,7 @@ def verify_parts(cpu: Part | None, devices: Sequence[Part], trust: Trust) -> dic
     for subject, part in parts.items():
         try:
             _check_position(subject, part)
-            verified[subject] = verify_within(part, inquiry)
+            verified[subject] = verify_within(part, trust, inquiry)
         except NotGenuine as error:
             reasons += [reason.about(subject) for reason in error.reasons]
             claims[subject] = error.claims
@@ -75,8 +74,8 @@ def _device_subjects(count: int) -> list[str]:
 
 
 def _check_position(subject: str, part: Part) -> None:
-    layout = LAYOUTS.get(part.kind)
-    if layout and layout.is_cpu != (subject == CPU):
+    platform = find_platform(part.kind)
+    if platform and isinstance(platform, CpuPlatform) != (subject == CPU):
         place = "the CPU's" if subject == CPU else "a device's"
         raise refusal("evidence.misplaced", f"this kind of evidence cannot be {place}", part.kind)
 
@@ -92,6 +91,5 @@ def _check_devices(devices: dict[str, Verified]) -> Iterator[Reason]:
         if device.nonce != devices[first].nonce:
             message = f"the report answers another nonce than that of {first}"
             yield Reason("devices.nonce", message, device.nonce.hex(), subject=subject)
-    yield from check_topology(
-        [each for each in devices.values() if isinstance(each, VerifiedNvidia)]
-    )
+    for accelerator, alike in by_accelerator(devices.values()).items():
+        yield from accelerator.check_together(alike)

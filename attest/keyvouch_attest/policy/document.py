@@ -1,23 +1,31 @@
 """A whole policy, and its appraisal of a verified machine."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, BaseModel, Field, PlainValidator, create_model
 
 from keyvouch_attest import limits
 from keyvouch_attest.documents import Document
 from keyvouch_attest.errors import InputError, Reason
 from keyvouch_attest.evidence import Verified
 from keyvouch_attest.machine import VerifiedMachine
-from keyvouch_attest.nvidia import VerifiedNvidia
-from keyvouch_attest.policy.fields import Hex32, Lease, Several, one_of
+from keyvouch_attest.platforms import (
+    NVIDIA,
+    Accelerator,
+    CpuPlatform,
+    CpuRules,
+    DeviceRules,
+    all_platforms,
+    by_accelerator,
+    find_platform,
+    platform_of,
+)
+from keyvouch_attest.policy.fields import Hex32, Lease, Several, Tee, one_of
 from keyvouch_attest.policy.gpus import GpuRules
-from keyvouch_attest.policy.snp import SnpRules
 from keyvouch_attest.policy.waivers import Waiver
-from keyvouch_attest.snp import VerifiedSnp
 
 
 @dataclass(frozen=True)
@@ -40,9 +48,46 @@ class Appraisal:
         )
 
 
+def _cpu_rules(tee: str) -> type[CpuRules[Any]]:
+    platform = find_platform(tee)
+    if not isinstance(platform, CpuPlatform):
+        known = ", ".join(each.kind for each in all_platforms() if isinstance(each, CpuPlatform))
+        raise ValueError(f"unknown TEE {tee[:100]!r}: the known ones are {known}")
+    return platform.rules()
+
+
+class _Entry(BaseModel):
+    tee: Annotated[Tee, AfterValidator(lambda tee: _cpu_rules(tee) and tee)]
+
+
+def _cpu_entry(table: Any) -> CpuRules[Any]:
+    if not isinstance(table, dict):
+        raise ValueError("expected a table")
+    return _cpu_rules(_Entry.model_validate(table).tee).model_validate(table)
+
+
+def _accelerator_sections(tables: Any) -> dict[str, DeviceRules[Any]]:
+    if not isinstance(tables, dict):
+        raise ValueError("expected sections such as [accelerators.NAME]")
+    sections: dict[str, Any] = {}
+    for kind in tables:
+        platform = find_platform(kind)
+        if platform is NVIDIA:
+            raise ValueError("the rules for NVIDIA's devices go in [gpus]")
+        if not isinstance(platform, Accelerator):
+            raise ValueError(f"no installed package supports the accelerator {kind[:100]!r}")
+        sections[kind] = (platform.rules(), ...)
+    return dict(create_model("Sections", **sections).model_validate(tables)) if sections else {}
+
+
 class Policy(Document):
-    cpu: Annotated[tuple[SnpRules, ...], Field(min_length=1)]
+    cpu: Annotated[
+        tuple[Annotated[CpuRules[Any], PlainValidator(_cpu_entry)], ...], Field(min_length=1)
+    ]
     gpus: GpuRules
+    accelerators: Annotated[
+        Mapping[str, DeviceRules[Any]], PlainValidator(_accelerator_sections)
+    ] = Field(default_factory=dict)
     lease: Lease = timedelta(hours=1)
     with_owners: Several[Hex32] = frozenset()
     simulator_roots: Several[Hex32] = frozenset()
@@ -56,19 +101,33 @@ class Policy(Document):
 
     def appraise(self, machine: VerifiedMachine, now: datetime) -> Appraisal:
         """Every rule that the machine fails. Of the `[[cpu]]` entries, the closest one speaks."""
-        cpu, devices = typed_parts(machine)
-        whole = list(self.gpus.count_failures(devices))
+        sections: dict[str, DeviceRules[Any]] = {NVIDIA.kind: self.gpus, **self.accelerators}
+        alike = {each.kind: devices for each, devices in by_accelerator(machine.devices).items()}
+        whole = [
+            reason
+            for kind, rules in sections.items()
+            for reason in rules.count_failures(alike.get(kind, ()))
+        ]
         if unnamed := machine.simulator_roots - self.simulator_roots:
             message = "the policy does not name this simulator"
             expected = one_of(self.simulator_roots)
             whole.append(Reason("policy.simulator", message, one_of(unnamed), expected))
-        by_entry = (self._weigh("cpu", cpu, entry.failures(cpu), now) for entry in self.cpu)
+        cpu = machine.cpu
+        by_entry = (self._weigh("cpu", cpu, each, now) for each in self._cpu_failures(cpu))
         closest = min(by_entry, key=lambda appraisal: len(appraisal.denials))
         by_device = (
-            self._weigh(f"device {index}", device, self.gpus.failures(device), now)
-            for index, device in enumerate(devices)
+            self._weigh(f"device {index}", device, _device_failures(device, sections), now)
+            for index, device in enumerate(machine.devices)
         )
         return Appraisal.of_all([closest, Appraisal(tuple(whole)), *by_device])
+
+    def _cpu_failures(self, cpu: Verified) -> list[Iterable[Reason]]:
+        """Under each entry for this TEE."""
+        tee = platform_of(cpu).kind
+        if by_entry := [entry.failures(cpu) for entry in self.cpu if entry.tee == tee]:
+            return by_entry
+        expected = one_of({entry.tee for entry in self.cpu})
+        return [[Reason("policy.tee", "the policy has no entry for this TEE", tee, expected)]]
 
     def _weigh(
         self, subject: str, part: Verified, failures: Iterable[Reason], now: datetime
@@ -83,8 +142,11 @@ class Policy(Document):
         return Appraisal(tuple(denials), tuple(pending), tuple(waived))
 
 
-def typed_parts(machine: VerifiedMachine) -> tuple[VerifiedSnp, list[VerifiedNvidia]]:
-    devices = [device for device in machine.devices if isinstance(device, VerifiedNvidia)]
-    if not isinstance(machine.cpu, VerifiedSnp) or len(devices) != len(machine.devices):
-        raise InputError("policies have no rules for a part of this machine")
-    return machine.cpu, devices
+def _device_failures(
+    device: Verified, sections: Mapping[str, DeviceRules[Any]]
+) -> Iterator[Reason]:
+    kind = platform_of(device).kind
+    if kind in sections:
+        yield from sections[kind].failures(device)
+    else:
+        yield Reason("policy.accelerator", "the policy has no section for this device", kind)

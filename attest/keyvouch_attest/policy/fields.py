@@ -74,6 +74,7 @@ Table = BeforeValidator(_stated(dict, 'expected "any", or a table such as { node
 
 OneOrMore = Annotated[frozenset[T], Field(min_length=1), BeforeValidator(_listed)]
 Several = Annotated[frozenset[T], BeforeValidator(_listed)]
+Tee = Annotated[str, Lowered]  # the policy has chosen the entry's class by it
 Byte = Annotated[int, Field(strict=True, ge=0, le=255)]
 Hex32 = Annotated[str, hex_of(32)]
 Hex48 = Annotated[str, hex_of(48)]

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from keyvouch_attest import limits
 from keyvouch_attest.documents import Document
 from keyvouch_attest.errors import Reason
-from keyvouch_attest.nvidia import VerifiedNvidia
 from keyvouch_attest.policy import fields
 from keyvouch_attest.policy.fields import Any_, Lowered, OneOrMore
 from keyvouch_attest.policy.rules import among, listed
+
+if TYPE_CHECKING:
+    from keyvouch_attest.nvidia import VerifiedNvidia
 
 _DRIVER = r"^[0-9]{1,5}(\.[0-9]{1,5}){0,2}$"
 _VBIOS = r"^[0-9a-f]{2}(\.[0-9a-f]{2}){4}$"
@@ -60,14 +62,14 @@ class GpuRules(Document):
                 raise ValueError(f"{name} must be stated unless count is 0")
         return self
 
-    def count_failures(self, devices: Sequence[VerifiedNvidia]) -> Iterator[Reason]:
+    def count_failures(self, devices: Sequence["VerifiedNvidia"]) -> Iterator[Reason]:
         least, most = self.count
         found = sum(not device.is_switch for device in devices)
         if not least <= found <= most:
             expected = str(least) if least == most else f"{least} to {most}"
             yield Reason("gpus.count", "the number of GPUs is wrong", str(found), expected)
 
-    def failures(self, device: VerifiedNvidia) -> Iterator[Reason]:
+    def failures(self, device: "VerifiedNvidia") -> Iterator[Reason]:
         # Matching RIMs are the only signed sign that a device is not in a debug mode.
         yield from device.rim_failures
         if device.is_switch or not self.count[1]:
@@ -86,7 +88,7 @@ class GpuRules(Document):
                 yield Reason(f"gpus.{name}", f"the {name} is too old", str(found), f">= {least}")
 
     @staticmethod
-    def draft(devices: Sequence[VerifiedNvidia]) -> dict[str, Any]:
+    def draft(devices: Sequence["VerifiedNvidia"]) -> dict[str, Any]:
         gpus = [device for device in devices if not device.is_switch]
         if not gpus:
             return {"count": 0}

@@ -1,16 +1,18 @@
 """A policy's `[[cpu]]` entry for AMD SEV-SNP."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool
 
 from keyvouch_attest.documents import Document
 from keyvouch_attest.errors import Reason
 from keyvouch_attest.policy import fields
-from keyvouch_attest.policy.fields import Any_, Byte, Hex32, Hex48, Lowered, OneOrMore, Several
-from keyvouch_attest.policy.rules import among, listed
-from keyvouch_attest.snp import VerifiedSnp
+from keyvouch_attest.policy.fields import Any_, Byte, Hex32, Hex48, Lowered, OneOrMore, Several, Tee
+from keyvouch_attest.policy.rules import among, at_least, listed
+
+if TYPE_CHECKING:
+    from keyvouch_attest.snp import VerifiedSnp
 
 # A feature's bit in platform_info, and the value that the bit must have.
 _PLATFORM_FEATURES = {
@@ -42,13 +44,16 @@ class TcbFloor(Document):
     fmc: Byte | None = None  # Turin has it; Milan and Genoa do not
 
 
-class SnpRules(Document):
-    tee: Annotated[Literal["snp"], Lowered]
-    measurements: OneOrMore[Hex48]
-    host_data: Annotated[OneOrMore[Hex32] | None, Any_]
+class SnpReportRules(Document):
+    """The rules on an SNP report, whether a guest or Azure's paravisor asked for it."""
+
+    tee: Tee
+    measurements: OneOrMore[Hex48] | None = None
+    host_data: Annotated[OneOrMore[Hex32] | None, Any_] = None
     min_tcb: TcbFloor
     machines: Annotated[Annotated[dict[str, _ChipId], fields.Table] | None, Any_]
     vmpl: Annotated[int, Field(strict=True, ge=0, le=3)] = 0
+    min_guest_svn: Annotated[int, Field(strict=True, ge=0, lt=1 << 32)] = 0
     products: OneOrMore[Annotated[Literal["milan", "genoa", "turin"], Lowered]] | None = None
     cpu_models: OneOrMore[_CpuModel] | None = None
     platform: Several[Annotated[_Feature, Lowered]] = frozenset()
@@ -58,12 +63,12 @@ class SnpRules(Document):
     cloud_providers: Several[str] = frozenset()
     allow_masked_chip_id: StrictBool = False
 
-    def failures(self, cpu: VerifiedSnp) -> Iterator[Reason]:
+    def report_failures(self, cpu: "VerifiedSnp") -> Iterator[Reason]:
         yield from self._guest(cpu)
         yield from self._firmware(cpu)
         yield from self._machine(cpu)
 
-    def _guest(self, cpu: VerifiedSnp) -> Iterator[Reason]:
+    def _guest(self, cpu: "VerifiedSnp") -> Iterator[Reason]:
         report = cpu.report
         # The measurement covers none of these three, and each lets the host at the guest's memory.
         if report.debug:
@@ -78,8 +83,9 @@ class SnpRules(Document):
             ("snp.author_key", "the author key", report.author_key_digest, self.author_keys),
         ):
             yield from among(rule, what, found.hex(), allowed)
+        yield from at_least("snp.guest_svn", "the guest SVN", report.guest_svn, self.min_guest_svn)
 
-    def _firmware(self, cpu: VerifiedSnp) -> Iterator[Reason]:
+    def _firmware(self, cpu: "VerifiedSnp") -> Iterator[Reason]:
         report = cpu.report
         floor = self.min_tcb.model_dump(exclude_none=True)
         if floor.keys() != report.reported_tcb.keys():
@@ -110,7 +116,7 @@ class SnpRules(Document):
             message = "a required mitigation is not applied"
             yield Reason("snp.mitigations", message, hex(applied), hex(self.mitigations))
 
-    def _machine(self, cpu: VerifiedSnp) -> Iterator[Reason]:
+    def _machine(self, cpu: "VerifiedSnp") -> Iterator[Reason]:
         yield from among("snp.product", "the product", cpu.product.lower(), self.products)
         yield from among("snp.cpu_model", "the CPU model", _cpu_model(cpu), self.cpu_models)
         yield from listed("snp.machine", "the chip", cpu.identity, self.machines)
@@ -120,13 +126,20 @@ class SnpRules(Document):
         elif not cpu.identity and not self.allow_masked_chip_id:
             yield Reason("snp.masked_chip_id", "the host hides the chip's id", "masked", "an id")
 
+
+class SnpRules(SnpReportRules):
+    measurements: OneOrMore[Hex48]
+    host_data: Annotated[OneOrMore[Hex32] | None, Any_]
+
+    def failures(self, cpu: "VerifiedSnp") -> Iterator[Reason]:
+        return self.report_failures(cpu)
+
     @staticmethod
-    def draft(cpu: VerifiedSnp) -> dict[str, Any]:
+    def draft(cpu: "VerifiedSnp") -> dict[str, Any]:
         """The tightest entry that this CPU passes."""
         report = cpu.report
         tcbs = (report.reported_tcb, report.committed_tcb, report.launch_tcb)
         entry: dict[str, Any] = {
-            "tee": "snp",
             "measurements": [report.measurement.hex()],
             "host_data": [report.host_data.hex()],
             "vmpl": report.vmpl,
@@ -147,11 +160,11 @@ class SnpRules(Document):
         return entry | {name: value for name, value in optional.items() if value}
 
 
-def _mitigations(cpu: VerifiedSnp) -> int:
+def _mitigations(cpu: "VerifiedSnp") -> int:
     """Those applied both at launch and now. Reports before version 5 show none."""
     return (cpu.report.launch_mit_vector or 0) & (cpu.report.current_mit_vector or 0)
 
 
-def _cpu_model(cpu: VerifiedSnp) -> str:
+def _cpu_model(cpu: "VerifiedSnp") -> str:
     cpuid = cpu.report.cpuid
     return f"{cpuid.family:02x}/{cpuid.model:02x}/{cpuid.stepping:x}" if cpuid else ""

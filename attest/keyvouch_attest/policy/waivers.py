@@ -1,20 +1,28 @@
 """A policy's `[[waivers]]`: the only way past a rule that is otherwise always on."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from keyvouch_attest.documents import Document
 from keyvouch_attest.evidence import Verified
+from keyvouch_attest.platforms import BUILT_IN, all_platforms
 from keyvouch_attest.policy.fields import Any_, Lowered, Moment, OneOrMore
 
-_Waivable = Literal["snp.debug", "nvidia.rim_mismatch", "nvidia.rim_missing", "nvidia.no_fwid"]
-_HardwareId = Annotated[str, Field(pattern="^([0-9a-f]{16}|[0-9a-f]{128})$"), Lowered]
+_HardwareId = Annotated[str, Field(pattern="^([0-9a-f]{16}){1,8}$"), Lowered]
+
+
+def _waivable(rule: str) -> str:
+    if not any(rule in platform.waivable for platform in BUILT_IN):
+        known = dict.fromkeys(each for platform in all_platforms() for each in platform.waivable)
+        if rule not in known:
+            raise ValueError(f"only these rules can be waived: {', '.join(known)}")
+    return rule
 
 
 class Waiver(Document):
-    rule: Annotated[_Waivable, Lowered]
+    rule: Annotated[str, Lowered, AfterValidator(_waivable)]
     hardware: Annotated[OneOrMore[_HardwareId] | None, Any_]
     expires: Moment
     reason: Annotated[str, Field(min_length=1, max_length=1000)]

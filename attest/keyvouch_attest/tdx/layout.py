@@ -17,6 +17,14 @@ SIGNER_FILE = "tcb-signing-chain.pem"
 PCK_CRL_FILE = "pck-crl.der"
 ROOT_CRL_FILE = "root-crl.der"
 BUNDLE_FILE = "collateral.json"  # the five above in one, as dcap-qvl saves them
+COLLATERAL_FILES = (
+    TCB_INFO_FILE,
+    QE_IDENTITY_FILE,
+    SIGNER_FILE,
+    PCK_CRL_FILE,
+    ROOT_CRL_FILE,
+    BUNDLE_FILE,
+)
 
 # Version, attestation key type, TEE type, reserved, QE vendor id, user data.
 HEADER = struct.Struct("<HHI4s16s20s")

@@ -1,7 +1,7 @@
 """`keyvouch evidence`: look at attestation evidence without a broker."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -121,25 +121,13 @@ def _describe(parts: dict[str, "Verified"]) -> Iterator[str]:
     yield "Only a policy says whether it is acceptable: see `keyvouch policy check`."
 
 
-def _warnings(part: "Verified") -> Iterator[Reason]:
-    """Signed facts that hardly any policy accepts."""
-    from keyvouch_attest.nvidia import VerifiedNvidia
-    from keyvouch_attest.snp import VerifiedSnp
+def _warnings(part: "Verified") -> Iterable[Reason]:
+    from keyvouch_attest.platforms import platform_of
 
-    if isinstance(part, VerifiedNvidia):
-        yield from part.rim_failures
-    if isinstance(part, VerifiedSnp):
-        if part.report.debug:
-            yield Reason("snp.debug", "this is a debug guest: its host can read its memory")
-        if part.report.migrate_ma:
-            yield Reason("snp.migrate_ma", "a migration agent may export this guest's memory")
-        if part.report.vmpl > 3:
-            yield Reason("snp.vmpl", "the host asked for this report, not the guest")
+    return platform_of(part).warnings(part)
 
 
-def _not_made(part: "Verified") -> Iterator[Reason]:
-    from keyvouch_attest.nvidia import VerifiedNvidia
+def _not_made(part: "Verified") -> Iterable[Reason]:
+    from keyvouch_attest.platforms import platform_of
 
-    yield from part.unchecked
-    if isinstance(part, VerifiedNvidia) and not part.fwid_checked:
-        yield Reason("nvidia.fwid_absent", "the report has no firmware id to compare")
+    return (*part.unchecked, *platform_of(part).never_checked(part))

@@ -1,0 +1,76 @@
+"""What a kind of hardware provides. Its verifier and rules are imported on first use."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
+
+from keyvouch_attest.errors import Reason
+from keyvouch_attest.evidence import Part, Trust, Verified
+from keyvouch_attest.layouts import Layout
+
+if TYPE_CHECKING:
+    from keyvouch_attest.pki.inquiry import Inquiry
+
+V = TypeVar("V", bound=Verified)
+V_contra = TypeVar("V_contra", bound=Verified, contravariant=True)
+
+
+class CpuRules(Protocol[V_contra]):
+    """A policy's `[[cpu]]` entry: a `Document` with these members."""
+
+    @property
+    def tee(self) -> str: ...
+
+    @classmethod
+    def model_validate(cls, obj: Any) -> Self: ...
+
+    def failures(self, cpu: V_contra, /) -> Iterable[Reason]: ...
+
+    @staticmethod
+    def draft(cpu: V_contra, /) -> dict[str, Any]:
+        """The fields, besides `tee`, of an entry that admits this CPU and little else."""
+
+
+class DeviceRules(Protocol[V_contra]):
+    """A policy's section for one kind of device: a `Document` with these members."""
+
+    def count_failures(self, devices: Sequence[V_contra], /) -> Iterable[Reason]:
+        """Called for every machine, even one without such devices."""
+
+    def failures(self, device: V_contra, /) -> Iterable[Reason]: ...
+
+    @staticmethod
+    def draft(devices: Sequence[V_contra], /) -> dict[str, Any]: ...
+
+
+class Platform(ABC, Generic[V]):
+    kind: str  # of its parts
+    layout: Layout
+    result: str  # the name of the class V, by which a result is known without importing it
+    waivable: tuple[str, ...] = ()  # the rules that a policy's waiver may name
+
+    @abstractmethod
+    def verify(self, part: Part, trust: Trust, inquiry: "Inquiry") -> V:
+        """Raise nothing but NotGenuine. `inquiry` is shared by the parts of one machine."""
+
+    def warnings(self, part: V) -> Iterable[Reason]:
+        """Signed facts that hardly any policy accepts."""
+        return ()
+
+    def never_checked(self, part: V) -> Iterable[Reason]:
+        """Checks that were not made, and that no collateral would allow."""
+        return ()
+
+
+class CpuPlatform(Platform[V]):
+    @abstractmethod
+    def rules(self) -> type[CpuRules[V]]: ...
+
+
+class Accelerator(Platform[V]):
+    @abstractmethod
+    def rules(self) -> type[DeviceRules[V]]: ...
+
+    def check_together(self, devices: Sequence[V]) -> Iterable[Reason]:
+        """Why these genuine devices cannot be all that one machine has of their kind."""
+        return ()
