@@ -68,9 +68,14 @@ def pages(items: Iterable[Item]) -> Iterator[list[Item]]:
         yield page
 
 
-def save(path: Path, items: Iterable[Item]) -> None:
+def check_replaceable(path: Path) -> None:
+    """Only an earlier collateral file is ever written over."""
     if path.exists():
-        _body(path)  # only an earlier collateral file may be replaced
+        _body(path)
+
+
+def save(path: Path, items: Iterable[Item]) -> None:
+    check_replaceable(path)
     header = f"keyvouch collateral {VERSION}\n".encode()
     files.write_atomically(path, header + encode(items).SerializeToString())
 

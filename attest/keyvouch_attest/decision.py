@@ -1,7 +1,7 @@
 """The release decision: a pure function of the request, the logged state, collateral and time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from keyvouch_attest.errors import Reason
@@ -10,7 +10,9 @@ from keyvouch_attest.intent import Intent, device_nonce, report_data
 from keyvouch_attest.machine import VerifiedMachine, verify_machine
 from keyvouch_attest.policy import Appraisal, Policy
 from keyvouch_attest.policy.fields import one_of
+from keyvouch_attest.policy.snp import SnpReportRules
 from keyvouch_attest.state import KeyRecord, State
+from keyvouch_attest.wants import Credence, Hearsay, Needs
 
 # Logged with each decision. Raise it when the same inputs could give another verdict.
 RULES_VERSION = 1
@@ -24,6 +26,8 @@ class Decision:
     collateral: tuple[Collateral, ...]  # authentic, whatever the verdict
     # Only for evidence that is genuine and bound: anyone could have sent the rest.
     machine: VerifiedMachine | None = None
+    needs: Needs = field(default_factory=Needs, compare=False)
+    credence: Credence = Credence.NONE  # of `needs.unproven`
 
     @property
     def lease_seconds(self) -> int:
@@ -51,8 +55,9 @@ def decide(
     machine = authentic.machine
     if machine is None:
         # Without the policy we cannot know its simulator, so a mistyped name is the real cause.
-        appraisal = Appraisal(key_failures) if key_failures else authentic.appraisal
-        return replace(authentic, appraisal=appraisal, keys=keys)
+        if key_failures:
+            return Decision(Appraisal(key_failures), keys, authentic.collateral)
+        return _screened(replace(authentic, keys=keys), [policy for _, policy in policies])
 
     # Every key's policy accepts this machine, and the other keys that the job would hold.
     appraisals = [Appraisal(key_failures)]
@@ -74,17 +79,59 @@ def authenticate(
     stored: Callable[[str], Sequence[bytes]],
 ) -> Decision:
     """Find whether the vendors signed the evidence for this request. It appraises nothing yet."""
-    trust = Trust(
-        now, simulator_roots, lambda slot: (*state.revocations.get(slot, ()), *stored(slot))
-    )
+    needs = Needs()
+    trust = trust_in(state, now=now, stored=stored, simulator_roots=simulator_roots, needs=needs)
     try:
         machine = verify_machine(evidence, trust)
     except NotGenuine as error:
-        return Decision(Appraisal(error.reasons), (), error.collateral)
+        if error.awaits_collateral:
+            credence = Credence.COMPANY if needs.proven else Credence.NONE
+            waiting = Appraisal(pending=error.reasons)
+            return Decision(waiting, (), error.collateral, None, needs, credence)
+        return Decision(Appraisal(error.reasons), (), error.collateral, None, Needs(needs.proven))
     collateral = tuple(item for part in machine.parts for item in part.collateral)
     if unbound := tuple(_binding_failures(request, evidence, machine)):
-        return Decision(Appraisal(unbound), (), collateral)
-    return Decision(_NOT_APPRAISED, (), collateral, machine)
+        return Decision(Appraisal(unbound), (), collateral, None, needs)
+    return Decision(_NOT_APPRAISED, (), collateral, machine, needs)
+
+
+def trust_in(
+    state: State,
+    *,
+    now: datetime,
+    stored: Callable[[str], Sequence[bytes]],
+    simulator_roots: frozenset[str] = frozenset(),
+    needs: Needs | None = None,
+) -> Trust:
+    def logged_and_stored(slot: str) -> Sequence[bytes]:
+        return (*state.revocations.get(slot, ()), *stored(slot))
+
+    return Trust(now, simulator_roots, logged_and_stored, state.intel_evaluation, needs)
+
+
+def _screened(waiting: Decision, policies: Sequence[Policy]) -> Decision:
+    """AMD answers seldom, so it is not asked for a report that would be denied if it were true."""
+    said = next(iter(waiting.needs.unproven.values()), None)
+    if said is None:
+        return waiting
+    credence = min((_credence(policy, said) for policy in policies), default=Credence.NONE)
+    if credence is not Credence.NONE:
+        return replace(waiting, credence=credence)
+    message = "the policy does not list this workload, so the report's VCEK is not fetched"
+    denial = Reason("snp.measurement", message, said.measurement, subject="cpu")
+    return replace(waiting, appraisal=Appraisal((denial,)), needs=Needs(waiting.needs.proven))
+
+
+def _credence(policy: Policy, said: Hearsay) -> Credence:
+    credences = (
+        Credence.MACHINE if said.identity in (entry.machines or {}).values() else Credence.WORKLOAD
+        for entry in policy.cpu
+        if isinstance(entry, SnpReportRules)
+        and not {said.measurement, said.id_key}.isdisjoint(
+            entry.measurements or entry.id_keys or ()
+        )
+    )
+    return max(credences, default=Credence.NONE)
 
 
 def _key_failures(records: dict[str, KeyRecord | None]) -> Iterator[Reason]:

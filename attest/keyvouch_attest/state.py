@@ -67,6 +67,7 @@ class State:
         self.auditors = Members("auditor")
         self.keys: dict[str, KeyRecord] = {}
         self.revocations: dict[str, tuple[bytes, ...]] = {}  # vendors' words, by slot
+        self.intel_evaluation: int | None = None  # until the operator sets one, Intel's standard
         self.token_key_version = 1
         self.retired_token_keys: dict[int, int] = {}  # when each was replaced, unless revoked
         self._key_names: list[str] = []  # sorted
@@ -88,6 +89,9 @@ class State:
             case says.FetchKeys():
                 for name in names.check_key_names(body.names):
                     self._own_key(said.signer, name)
+            case says.RaiseIntelEvaluation():
+                if body.number <= (current := self.intel_evaluation or 0):
+                    _deny("tdx.evaluation_lowered", f"the number must be higher than {current}")
 
     def apply(self, entry: Entry, load: Callable[[bytes], bytes]) -> None:
         """Fold in an entry that is already authorised. `load` gives an object by its hash."""
@@ -120,6 +124,8 @@ class State:
                 self.keys[body.name] = replace(
                     self.keys[body.name], policy_version=body.version, policy_statement=said.signed
                 )
+            case says.RaiseIntelEvaluation():
+                self.intel_evaluation = body.number
             case says.RotateTokenKey():
                 retired = self.retired_token_keys | {self.token_key_version: time_ms}
                 self.retired_token_keys = {} if body.revoke else retired

@@ -1,6 +1,6 @@
 """What a verifier would like from a vendor's service, as plain data. Someone else fetches it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
@@ -32,6 +32,7 @@ class Hearsay(NamedTuple):
 
     identity: str
     measurement: str
+    id_key: str
 
 
 class Credence(IntEnum):
@@ -66,8 +67,8 @@ class Question(NamedTuple):
     content_type: str = ""
 
 
-def _as_it_is(body: bytes, headers: Mapping[str, str]) -> bytes:
-    return body
+def _as_it_is(body: bytes, headers: Mapping[str, str]) -> Sequence[bytes]:
+    return [body]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +81,8 @@ class Source:
     names: str  # a pattern, since wants also come from files and the database
     limit: int  # on the bytes of an answer
     ask: Callable[[Want], Question]
-    # From an HTTP answer to the item as it is stored.
-    unwrap: Callable[[bytes, Mapping[str, str]], bytes] = _as_it_is
+    # From an HTTP answer to what is stored: any chain that comes with the item, then the item.
+    unwrap: Callable[[bytes, Mapping[str, str]], Sequence[bytes]] = _as_it_is
     # What counts for the want once this item is weighed with the stored ones. Raises NotGenuine.
     # Whatever the item in its turn depends on goes to the inquiry's `Needs`.
     check: Callable[[Want, bytes, "Inquiry"], Iterable["Collateral"]]

@@ -1,9 +1,13 @@
 """Vendor collateral that the broker has verified and keeps."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from keyvouch_attest.evidence import Collateral
+from keyvouch_attest.sources import most_permanent
+
+_MOST_OFFERS = 1024
 
 
 class CollateralCache:
@@ -14,18 +18,36 @@ class CollateralCache:
         self._slots: dict[str, tuple[Collateral, ...]] = {}
         for item in saved:
             self._slots[item.slot] = (*self._slots.get(item.slot, ()), item)
+        self._offers: OrderedDict[str, bytes] = OrderedDict()
         self._unsaved: set[str] = set()
         self._revoked_at: dict[str, int] = {}
         self.revocations_seen = 0
 
+    def items(self, slot: str) -> Sequence[Collateral]:
+        return self._slots.get(slot, ())
+
     def bodies(self, slot: str) -> Sequence[bytes]:
-        return [item.body for item in self._slots.get(slot, ())]
+        offer = self._offers.get(slot)  # first, since it leaves only once the slot has it
+        bodies = [item.body for item in self.items(slot)]
+        return bodies if offer is None else [*bodies, offer]
 
     def learn(self, verified: Iterable[Collateral]) -> None:
         for item in verified:
-            if item.body not in self.bodies(item.slot):
+            if all(item.body != held.body for held in self.items(item.slot)):
                 with self._lock:
                     self._add(item)
+                    self._offers.pop(item.slot, None)
+
+    def offer(self, verified: Iterable[Collateral]) -> None:
+        """Hold these in memory only, until genuine evidence rests on them.
+
+        A stranger can have AMD certify one real chip for any number of firmware versions.
+        """
+        with self._lock:
+            for item in verified:
+                self._offers[item.slot] = item.body
+                if len(self._offers) > _MOST_OFFERS:
+                    self._offers.popitem(last=False)
 
     def revoked_since(self, revocations_seen: int, used: Iterable[Collateral]) -> bool:
         if revocations_seen == self.revocations_seen:
@@ -42,14 +64,17 @@ class CollateralCache:
             self._unsaved.update(slots)
 
     def _add(self, new: Collateral) -> None:
-        held = self._slots.get(new.slot, ())
+        held = self.items(new.slot)
         if any(item.body == new.body for item in held):
             return
-        if not new.permanent:
-            if any(not item.permanent and _rank(item) >= _rank(new) for item in held):
-                return
-            held = tuple(item for item in held if item.permanent)
-        self._slots[new.slot] = (*held, new)
+        # Of equals the held one stays, so that copies cannot displace each other for ever.
+        alike = [item for item in (*held, new) if item.permanent == new.permanent]
+        room = most_permanent(new.slot) if new.permanent else 1
+        kept = sorted(alike, key=_rank, reverse=True)[:room]
+        if not any(item is new for item in kept):
+            return
+        staying = (item for item in held if item.permanent != new.permanent or item in kept)
+        self._slots[new.slot] = (*staying, new)
         self._unsaved.add(new.slot)
         if new.revokes:
             self._revoked_at[new.slot] = self.revocations_seen + 1

@@ -11,6 +11,7 @@ from pydantic import model_validator
 from keyvouch_attest import files, limits
 from keyvouch_attest.documents import Document, read_text
 from keyvouch_attest.profile import Address, host_of
+from keyvouch_broker.vendors.settings import CollateralSettings
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Endpoint(Document):
 class Config(Endpoint):
     tls: TlsFiles | None = None
     tokens: Endpoint | None = None  # turns the attestation service on; its JWKS is served here
+    collateral: CollateralSettings = CollateralSettings()
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -18,6 +18,7 @@ from keyvouch_broker.ledger import Ledger, Write, begin_log
 from keyvouch_broker.refusals import Refusals
 from keyvouch_broker.root_key import RootKey
 from keyvouch_broker.store import Store
+from keyvouch_broker.vendors.keeper import Keeper
 from keyvouch_broker.writer import Writer
 from keyvouch_proto.v1.log_pb2 import Entry
 
@@ -31,6 +32,7 @@ class Broker:
     ledger: Ledger
     writer: Writer
     refusals: Refusals
+    keeper: Keeper  # fetches nothing until it is started
 
     def fresh_challenge(self, data: bytes) -> Challenge:
         """Refuse early what the ledger would refuse when it spends the challenge."""
@@ -41,6 +43,7 @@ class Broker:
 
 @contextmanager
 def open_broker(home: Home) -> Iterator[Broker]:
+    settings = Config.load(home.config).collateral
     root_key = RootKey.load(home.root_key)
     with ExitStack() as stack:
         anchor = stack.enter_context(closing(Anchor(home.anchor)))
@@ -49,7 +52,9 @@ def open_broker(home: Home) -> Iterator[Broker]:
         identity = Identity(keys.own(key_store.IDENTITY))
         ledger = Ledger(store, anchor, root_key, identity)
         writer = stack.enter_context(closing(Writer(ledger)))
-        yield Broker(identity, root_key, store, keys, ledger, writer, Refusals())
+        keeper = Keeper(settings, home.directory, store, ledger, writer)
+        stack.callback(keeper.close)
+        yield Broker(identity, root_key, store, keys, ledger, writer, Refusals(), keeper)
 
 
 def create_broker(

@@ -1,9 +1,11 @@
 """The gRPC face of the services: who may call each RPC, and how refusals travel."""
 
+import ipaddress
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import Message
@@ -17,7 +19,7 @@ from keyvouch_broker.services.release import LoggedDenial, Release
 from keyvouch_broker.services.tokens import Tokens
 from keyvouch_proto.v1 import broker_pb2
 
-_Call = Callable[[bytes], Awaitable[Message]]
+_Call = Callable[[bytes, str], Awaitable[Message]]  # takes the request and its sender
 
 _log = logging.getLogger(__name__)
 
@@ -27,18 +29,31 @@ def handlers(
 ) -> Iterator[grpc.GenericRpcHandler]:
     """Routes follow from each RPC's declared caller, so none can be served without its check."""
     open_calls: dict[tuple[str, int], _Call] = {
-        ("GetChallenge", broker_pb2.CALLER_ANYONE): release.get_challenge,
+        ("GetChallenge", broker_pb2.CALLER_ANYONE): lambda data, _: release.get_challenge(data),
         ("ReleaseKeys", broker_pb2.CALLER_ATTESTED_JOB): release.release_keys,
         ("GetToken", broker_pb2.CALLER_ATTESTED_JOB): tokens.get_token,
     }
+
+    def as_member(name: str, data: bytes, sender: str) -> Awaitable[Message]:
+        return members.call(name, data)
+
     signed = {broker_pb2.CALLER_OWNER, broker_pb2.CALLER_OPERATOR, broker_pb2.CALLER_AUDITOR}
     for service in broker_pb2.DESCRIPTOR.services_by_name.values():
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
         for name in service.methods_by_name:
             caller = caller_of(name)
-            call = partial(members.call, name) if caller in signed else open_calls[name, caller]
+            call = partial(as_member, name) if caller in signed else open_calls[name, caller]
             methods[name] = grpc.unary_unary_rpc_method_handler(partial(_serve, call, refusals))
         yield grpc.method_handlers_generic_handler(service.full_name, methods)
+
+
+def _sender(peer: str) -> str:
+    """The peer's address without its port; on IPv6 its /64, since one host may have all of that."""
+    scheme, _, address = peer.rpartition(":")[0].partition(":")
+    if scheme != "ipv6":
+        return address
+    host = unquote(address).strip("[]").partition("%")[0]
+    return str(ipaddress.ip_network((host, 64), strict=False))
 
 
 async def _serve(
@@ -46,7 +61,7 @@ async def _serve(
 ) -> bytes:
     logged = False
     try:
-        return (await call(request)).SerializeToString()
+        return (await call(request, _sender(context.peer()))).SerializeToString()
     except Denied as error:
         code, reasons = grpc.StatusCode.PERMISSION_DENIED, error.reasons
         logged = isinstance(error, LoggedDenial)

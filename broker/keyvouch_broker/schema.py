@@ -60,4 +60,23 @@ collateral = Table(
     Column("body", LargeBinary, nullable=False),
     Column("issued_ms", BigInteger, nullable=False),
     Column("permanent", Boolean, nullable=False),
+    Column("revokes", Boolean, nullable=False),
+    Column("expires_ms", BigInteger),
+)
+
+# What is kept fresh, and when hardware last needed it.
+wants = Table(
+    "wants",
+    metadata,
+    Column("id", LargeBinary, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+    Column("seen_ms", BigInteger, nullable=False),
+)
+
+# The certificates that wants name by their hash.
+issuers = Table(
+    "issuers",
+    metadata,
+    Column("hash", LargeBinary, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
 )

@@ -87,6 +87,7 @@ async def serve(broker: Broker, home: Home, config: Config) -> None:
             stack.callback(web.close)
             jwks_port = web.sockets[0].getsockname()[1]
         publish_profile(broker, home, config, credentials.ca, port, jwks_port)
+        broker.keeper.start()
         await server.start()
         print(f"serving on {config.listen.rpartition(':')[0]}:{port}", flush=True)
 
@@ -95,6 +96,7 @@ async def serve(broker: Broker, home: Home, config: Config) -> None:
                 await asyncio.wait_for(stop.wait(), _COUNT_SECONDS)
             except TimeoutError:
                 await _log_refusals(broker)
+                await asyncio.to_thread(broker.keeper.tidy)
         await status.enter_graceful_shutdown()
         await server.stop(_DRAIN_SECONDS)
         await _log_refusals(broker)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -11,7 +10,8 @@ from sqlalchemy.dialects.sqlite import insert
 from keyvouch_attest.errors import VerificationError
 from keyvouch_attest.evidence import Collateral
 from keyvouch_attest.framing import sha256
-from keyvouch_broker.schema import collateral, entries, head, objects, secrets
+from keyvouch_broker import clock
+from keyvouch_broker.schema import collateral, entries, head, issuers, objects, secrets, wants
 
 _HASH_BYTES = 32
 _HEAD_ID = 1
@@ -39,6 +39,11 @@ class SecretRow(NamedTuple):
     name: str
     version: int
     wrapped: bytes
+
+
+class WantRow(NamedTuple):
+    body: bytes
+    seen_ms: int
 
 
 @dataclass
@@ -108,8 +113,29 @@ class Store:
     def collateral(self) -> Iterator[Collateral]:
         with self._engine.connect() as connection:
             for row in connection.execute(sa.select(collateral)):
-                issued_at = datetime.fromtimestamp(row.issued_ms / 1000, UTC)
-                yield Collateral(row.slot, row.body, issued_at, row.permanent)
+                start = clock.moment(row.issued_ms)
+                end = None if row.expires_ms is None else clock.moment(row.expires_ms)
+                yield Collateral(row.slot, row.body, start, row.permanent, row.revokes, end)
+
+    def wants(self) -> list[WantRow]:
+        with self._engine.connect() as connection:
+            return [WantRow(row.body, row.seen_ms) for row in connection.execute(sa.select(wants))]
+
+    def issuers(self) -> dict[bytes, bytes]:
+        with self._engine.connect() as connection:
+            return {row.hash: row.body for row in connection.execute(sa.select(issuers))}
+
+    def save_wants(
+        self, changes: Mapping[bytes, WantRow | None], certificates: Mapping[bytes, bytes]
+    ) -> None:
+        """None removes a want."""
+        forget = wants.delete().where(wants.c.id == sa.bindparam("name"))
+        with self._engine.begin() as connection:
+            connection.execute(forget, [{"name": name} for name in changes])
+            if rows := [{"id": name, **row._asdict()} for name, row in changes.items() if row]:
+                connection.execute(wants.insert(), rows)
+            if rows := [{"hash": name, "body": der} for name, der in certificates.items()]:
+                connection.execute(insert(issuers).on_conflict_do_nothing(), rows)
 
     def _blob(self, query: sa.Executable, **parameters: object) -> bytes:
         """Empty where the row is missing, which every caller's own check then refuses."""
@@ -128,6 +154,8 @@ def _replace_slots(connection: sa.Connection, slots: Mapping[str, Sequence[Colla
             "body": item.body,
             "issued_ms": int(item.issued_at.timestamp() * 1000),
             "permanent": item.permanent,
+            "revokes": item.revokes,
+            "expires_ms": item.expires_at and int(item.expires_at.timestamp() * 1000),
         }
         for items in slots.values()
         for item in items

@@ -1,13 +1,14 @@
 """Group commit: one thread appends whatever queued up while the last transaction was syncing."""
 
+import contextlib
 import logging
 import queue
 import threading
 from concurrent.futures import Future
 
-from keyvouch_attest.errors import KeyvouchError, Reason, RetryLater
+from keyvouch_attest.errors import Denied, KeyvouchError, Reason, RetryLater
 from keyvouch_broker.ledger import Ledger, Write
-from keyvouch_proto.v1.log_pb2 import Receipt
+from keyvouch_proto.v1.log_pb2 import Entry, Receipt
 
 _BATCH_LIMIT = 256
 _IDLE_SECONDS = 1.0  # collateral learnt from a refused request is saved within this
@@ -30,6 +31,15 @@ class Writer:
         future: Future[Receipt] = Future()
         self._queue.put((write, future))
         return future
+
+    def flush(self) -> None:
+        """Return once the collateral learnt so far is on disk. Nothing is logged."""
+
+        def withdraw() -> None:
+            raise Denied([])
+
+        with contextlib.suppress(Denied):
+            self.submit(Write(Entry(), recheck=withdraw)).result()
 
     def close(self) -> None:
         self._queue.put(None)

@@ -1,11 +1,11 @@
 """What owners, operators and auditors ask of a broker."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from google.protobuf.message import Message
 
@@ -14,8 +14,8 @@ from keyvouch.connection import Connection
 from keyvouch.grants import open_grant
 from keyvouch.settings import StrPath
 from keyvouch.signed_calls import Answer, SignedCalls
-from keyvouch_attest import hpke, names
-from keyvouch_attest.errors import VerificationError
+from keyvouch_attest import hpke, messages, names
+from keyvouch_attest.errors import Reason, VerificationError
 from keyvouch_attest.identity import Identity, PublicIdentity
 from keyvouch_attest.keys import KEY_BYTES, Key, KeyId
 from keyvouch_attest.profile import Profile
@@ -23,6 +23,11 @@ from keyvouch_attest.statements import Authentic
 from keyvouch_attest.tlog.checkpoint import Checkpoint
 from keyvouch_attest.tlog.receipt import open_receipt
 from keyvouch_proto.v1 import statements_pb2 as says
+from keyvouch_proto.v1.broker_pb2 import Reply
+from keyvouch_proto.v1.collateral_pb2 import CollateralStatus
+
+if TYPE_CHECKING:
+    from keyvouch_attest.bundles import Item
 
 
 @dataclass(frozen=True)
@@ -130,6 +135,33 @@ class Member:
         """Sign tokens with a new key. With `revoke`, those already issued stop verifying."""
         self._command(says.RotateTokenKey(revoke=revoke))
 
+    def raise_intel_evaluation(self, number: int) -> None:
+        self._command(says.RaiseIntelEvaluation(number=number))
+
+    def collateral_status(self) -> tuple[list[CollateralStatus], int | None]:
+        """Every item that is held or wanted, and Intel's evaluation number if one is set."""
+        pages = list(self._collateral_pages(bodies=False))
+        statuses = [status for page in pages for status in page.statuses]
+        return statuses, pages[-1].intel_evaluation or None
+
+    def export_collateral(self) -> list["Item"]:
+        from keyvouch_attest import bundles  # it loads every verifier
+
+        pages = self._collateral_pages(bodies=True)
+        return [item for page in pages for item in bundles.decode(page.bundle)]
+
+    def import_collateral(self, items: Iterable["Item"]) -> tuple[int, int, list[Reason]]:
+        """How many were stored, how many changed nothing, and why the rest were refused."""
+        from keyvouch_attest import bundles
+
+        pages = map(bundles.encode, bundles.pages(bundles.in_checking_order(items)))
+        replies = [self._ask(says.ImportCollateral(bundle=page)).reply.imported for page in pages]
+        return (
+            sum(reply.stored for reply in replies),
+            sum(reply.unchanged for reply in replies),
+            messages.decode_reasons(reason for reply in replies for reason in reply.refused),
+        )
+
     def list_members(self) -> dict[str, dict[str, str]]:
         """Fingerprints by name, under "owner" and under "auditor"."""
         members = self._ask(says.ListMembers()).reply.members
@@ -147,6 +179,14 @@ class Member:
     @property
     def _fingerprint(self) -> str:
         return self._calls.identity.public.fingerprint
+
+    def _collateral_pages(self, *, bodies: bool) -> Iterator[Reply.Collateral]:
+        page = Reply.Collateral()
+        while True:
+            page = self._ask(says.ReadCollateral(after=page.last, bodies=bodies)).reply.collateral
+            yield page
+            if not page.last:
+                return
 
     def _ask(self, body: Message, secret: bytes = b"") -> Answer:
         answer = self._calls.ask(body, secret)

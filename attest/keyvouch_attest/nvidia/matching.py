@@ -104,7 +104,7 @@ class Shelf:
         findings = Findings()
         for wanted, candidates in self._choices.items():
             matched = len(findings.matched)
-            _choose(wanted, candidates, report, statuses, findings)
+            _choose(wanted, candidates, report, statuses, findings, self._inquiry.advice)
             # After a mismatch too: NVIDIA may have published another body since.
             self._inquiry.need(self._wants[wanted], lacking=len(findings.matched) == matched)
         _check_overlap(findings)
@@ -154,6 +154,7 @@ def _choose(
     report: Report,
     statuses: Statuses,
     into: Findings,
+    advice: str,
 ) -> None:
     usable: list[_Judged] = []
     revoked: list[_Judged] = []
@@ -169,7 +170,7 @@ def _choose(
         else:
             into.collateral.append(_keep(judged.candidate))
     if not usable:
-        into.unchecked.append(Reason("nvidia.rim_missing", f"no current RIM {wanted.id}"))
+        into.unchecked.append(Reason("nvidia.rim_missing", f"no current RIM {wanted.id}{advice}"))
         return
     best = min(usable, key=lambda judged: _rank(wanted, judged))
     into.unchecked += best.standing.unchecked

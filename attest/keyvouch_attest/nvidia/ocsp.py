@@ -122,7 +122,7 @@ class Statuses:
                 standing.revocations.append(reason)
         if unknown:
             message = f"no current OCSP status in {what} for {', '.join(unknown)}"
-            standing.unchecked.append(Reason("nvidia.ocsp_missing", message))
+            standing.unchecked.append(Reason("nvidia.ocsp_missing", message + self._inquiry.advice))
         return standing
 
     def weigh(self, subject: Subject) -> tuple[Status, list[Collateral]]:

@@ -19,8 +19,8 @@ from keyvouch_attest.wants import Question, Source, Want
 _ISSUERS = Role("nvidia.ocsp_", "an OCSP subject's chain", pinned={DEVICE_ROOT, RIM_ROOT})
 
 
-def _unwrap_rim(body: bytes, headers: Mapping[str, str]) -> bytes:
-    return base64.b64decode(json.loads(body)["rim"])
+def _unwrap_rim(body: bytes, headers: Mapping[str, str]) -> list[bytes]:
+    return [base64.b64decode(json.loads(body)["rim"])]
 
 
 def _check_rim(want: Want, body: bytes, inquiry: Inquiry) -> list[Collateral]:

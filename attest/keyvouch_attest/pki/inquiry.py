@@ -12,6 +12,7 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _CLOCK_SKEW = timedelta(seconds=30)
+_ADVICE = "; to get it: keyvouch admin collateral fetch DIR --complete NEW_DIR"
 
 
 class Inquiry:
@@ -22,6 +23,7 @@ class Inquiry:
         self.latest_issue = trust.now + _CLOCK_SKEW  # a vendor's clock may run ahead of ours
         self.simulator_roots = trust.simulator_roots
         self.needs = trust.needs
+        self.advice = _ADVICE if trust.needs is None else ""  # where nobody is fetching
         self._read = trust.stored
         self._answers: dict[Hashable, Any] = {}
         self._digests: dict[tuple[int, bytes], tuple[bytes, bytes]] = {}

@@ -25,7 +25,6 @@ _LEVELS = {
     "snp": "snpSPL",
     "microcode": "ucodeSPL",
 }
-_HOW = "`keyvouch admin collateral fetch DIR --complete NEW_DIR` gets it"
 
 
 def find_authorities(
@@ -148,8 +147,8 @@ def _above_leaf(kind: str, leaf: bytes, inquiry: Inquiry) -> tuple[Authorities, 
     inquiry.need(want, lacking=True)  # even if one is stored: AMD may have a new intermediate
     if failure:
         raise failure
-    message = f"AMD's chain for {product.name} is in neither chain.pem nor auxblob.bin; {_HOW}"
-    raise refusal(CERTIFICATE_MISSING, message)
+    message = f"AMD's chain for {product.name} is in neither chain.pem nor auxblob.bin"
+    raise refusal(CERTIFICATE_MISSING, message + inquiry.advice)
 
 
 def _products_of(raw: bytes) -> list[Product]:
@@ -175,10 +174,11 @@ def _no_leaf(raw: bytes, kind: str, products: Sequence[Product], inquiry: Inquir
         if not any(stored_chains(chain, inquiry)):
             _ask_on_hearsay(chain, raw, product, inquiry)
         _ask_on_hearsay(_vcek_want(raw, product, inquiry), raw, product, inquiry)
-    return refusal(CERTIFICATE_MISSING, f"{absent}; {_HOW}")
+    return refusal(CERTIFICATE_MISSING, absent + inquiry.advice)
 
 
 def _ask_on_hearsay(want: Want, raw: bytes, product: Product, inquiry: Inquiry) -> None:
     if inquiry.needs is not None:
         report = read_report(raw, product)
-        inquiry.needs.unproven[want] = Hearsay(report.chip_id.hex(), report.measurement.hex())
+        said = (report.chip_id, report.measurement, report.id_key_digest)
+        inquiry.needs.unproven[want] = Hearsay(*(each.hex() for each in said))

@@ -99,7 +99,8 @@ def check_revocation(
             want = supply.crl_want(authorities.product, each, inquiry)
             inquiry.need(want, lacking=status is Status.UNKNOWN)
         if status is Status.UNKNOWN:
-            unchecked = (Reason("snp.crl_missing", f"no current CRL from {root.name}"),)
+            message = f"no current CRL from {root.name}{inquiry.advice}"
+            unchecked = (Reason("snp.crl_missing", message),)
         elif status is not Status.GOOD:
             reason = revocation("snp.revoked", status, each.name, each.serial)
             raise NotGenuine([reason], collateral=collateral)

@@ -17,6 +17,7 @@ from keyvouch_broker.core import Broker
 from keyvouch_broker.ledger import Write
 from keyvouch_broker.records import Objects, outcome_keys
 from keyvouch_broker.recovery import extends
+from keyvouch_broker.services import collateral
 from keyvouch_broker.services.workers import Workers
 from keyvouch_broker.store import SecretRow
 from keyvouch_proto.v1 import statements_pb2 as says
@@ -65,6 +66,12 @@ class MemberCalls:
         match body := said.body:
             case says.AdmitOwner() | says.AdmitAuditor() | says.SetPolicy():
                 return self._command(said, challenge)
+            case says.RaiseIntelEvaluation():
+                return self._command(said, challenge)
+            case says.ImportCollateral():
+                return Reply(imported=collateral.take_in(self._broker, body))
+            case says.ReadCollateral():
+                return Reply(collateral=collateral.read(self._broker, body))
             case says.CreateKey():
                 return self._command(said, challenge, [self._new_key(said, request.wrapped_secret)])
             case says.RotateTokenKey():

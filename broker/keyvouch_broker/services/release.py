@@ -45,8 +45,8 @@ class Release:
             signature=identity.sign(challenge_message(nonce, challenge)),
         )
 
-    async def release_keys(self, data: bytes) -> broker_pb2.Grant:
-        write, answer = await self._workers.run(lambda: self._judge(data))
+    async def release_keys(self, data: bytes, sender: str) -> broker_pb2.Grant:
+        write, answer = await self._workers.run(lambda: self._judge(data, sender))
         # Log first: a crash may leave an entry without a release, but never the reverse.
         receipt = await asyncio.wrap_future(self._broker.writer.submit(write))
         if isinstance(answer, Denied):
@@ -54,14 +54,14 @@ class Release:
         answer.receipt.CopyFrom(receipt)
         return answer
 
-    def _judge(self, data: bytes) -> tuple[Write, broker_pb2.Grant | Denied]:
+    def _judge(self, data: bytes, sender: str = "") -> tuple[Write, broker_pb2.Grant | Denied]:
         request = wire.parse(broker_pb2.EvidenceRequest, data)
         state = self._ledger.state
         intent = Intent.parse(request.intent, broker=state.broker)
         challenge = self._broker.fresh_challenge(intent.challenge)
         evidence = messages.decode_evidence(request.evidence)
 
-        judged = judge(self._broker, partial(decide, intent, evidence, state))
+        judged = judge(self._broker, partial(decide, intent, evidence, state), sender)
         decision, machine = judged.decision, judged.machine
         denials = decision.appraisal.denials
         if denials and not self._broker.refusals.denials.admit(machine.cpu.identity, len(data)):

@@ -22,14 +22,14 @@ class Tokens:
     def __init__(self, broker: Broker, workers: Workers, signer: TokenKeys | None) -> None:
         self._broker, self._workers, self._signer = broker, workers, signer
 
-    async def get_token(self, data: bytes) -> broker_pb2.Token:
+    async def get_token(self, data: bytes, sender: str) -> broker_pb2.Token:
         if self._signer is None:
             raise Denied([Reason("tokens.off", "this broker's attestation service is turned off")])
-        write, jwt = await self._workers.run(partial(self._judge, data, self._signer))
+        write, jwt = await self._workers.run(partial(self._judge, data, self._signer, sender))
         receipt = await asyncio.wrap_future(self._broker.writer.submit(write))
         return broker_pb2.Token(jwt=jwt, receipt=receipt)
 
-    def _judge(self, data: bytes, signer: TokenKeys) -> tuple[Write, str]:
+    def _judge(self, data: bytes, signer: TokenKeys, sender: str) -> tuple[Write, str]:
         request = wire.parse(broker_pb2.EvidenceRequest, data)
         ledger = self._broker.ledger
         intent = appraisal.parse_intent(request.intent, ledger.state)
@@ -37,7 +37,7 @@ class Tokens:
         evidence = messages.decode_evidence(request.evidence)
 
         decide = partial(appraisal.decide, request.intent, evidence, ledger.state)
-        judged = judge(self._broker, decide)
+        judged = judge(self._broker, decide, sender)
         machine, verdict = judged.machine, judged.decision.appraisal
         if not self._broker.refusals.tokens.admit(machine.cpu.identity, len(data)):
             raise RetryLater([Reason("tokens.rate", "too many tokens were asked for lately")])

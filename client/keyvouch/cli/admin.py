@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from keyvouch.cli import collateral
 from keyvouch.cli.common import (
     IdentityOption,
     JsonFlag,
@@ -17,6 +18,7 @@ from keyvouch.cli.common import (
 )
 
 app = group("The operator's commands.", "keyvouch admin owner acme acme.identity.pub")
+app.add_typer(collateral.app, name="collateral")
 
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="Never reused.")]
 _Public = Annotated[Path, typer.Argument(metavar="PUBLIC_IDENTITY", help="Their .pub file.")]

@@ -23,12 +23,13 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import descriptor_pb2 as google_dot_protobuf_dot_descriptor__pb2
+from keyvouch_proto.v1 import collateral_pb2 as keyvouch__proto_dot_v1_dot_collateral__pb2
 from keyvouch_proto.v1 import evidence_pb2 as keyvouch__proto_dot_v1_dot_evidence__pb2
 from keyvouch_proto.v1 import log_pb2 as keyvouch__proto_dot_v1_dot_log__pb2
 from keyvouch_proto.v1 import statements_pb2 as keyvouch__proto_dot_v1_dot_statements__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekeyvouch_proto/v1/broker.proto\x12\x0bkeyvouch.v1\x1a google/protobuf/descriptor.proto\x1a keyvouch_proto/v1/evidence.proto\x1a\x1bkeyvouch_proto/v1/log.proto\x1a\"keyvouch_proto/v1/statements.proto\"/\n\x07Refusal\x12$\n\x07reasons\x18\x01 \x03(\x0b\x32\x13.keyvouch.v1.Reason\"!\n\x10\x43hallengeRequest\x12\r\n\x05nonce\x18\x01 \x01(\x0c\"C\n\tChallenge\x12\x11\n\tchallenge\x18\x01 \x01(\x0c\x12\x10\n\x08identity\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"J\n\x0f\x45videnceRequest\x12\x0e\n\x06intent\x18\x01 \x01(\x0c\x12\'\n\x08\x65vidence\x18\x02 \x01(\x0b\x32\x15.keyvouch.v1.Evidence\";\n\x05Token\x12\x0b\n\x03jwt\x18\x01 \x01(\t\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.keyvouch.v1.Receipt\"U\n\x05Grant\x12\x14\n\x0cwrapped_keys\x18\x01 \x01(\x0c\x12\x0f\n\x07outcome\x18\x02 \x01(\x0c\x12%\n\x07receipt\x18\x03 \x01(\x0b\x32\x14.keyvouch.v1.Receipt\"|\n\tKeyBundle\x12(\n\x04keys\x18\x01 \x03(\x0b\x32\x1a.keyvouch.v1.KeyBundle.Key\x1a\x45\n\x03Key\x12.\n\x08\x63reation\x18\x01 \x01(\x0b\x32\x1c.keyvouch.v1.SignedStatement\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"x\n\x07Request\x12/\n\tstatement\x18\x01 \x01(\x0b\x32\x1c.keyvouch.v1.SignedStatement\x12\x16\n\x0ewrapped_secret\x18\x02 \x01(\x0c\x12\x11\n\tseen_size\x18\x03 \x01(\x04\x12\x11\n\tseen_root\x18\x04 \x01(\x0c\"/\n\x0bSignedReply\x12\r\n\x05reply\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"\xb8\x05\n\x05Reply\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12\x13\n\x0b\x63onsistency\x18\x02 \x03(\x0c\x12\'\n\x07receipt\x18\n \x01(\x0b\x32\x14.keyvouch.v1.ReceiptH\x00\x12#\n\x05grant\x18\x0b \x01(\x0b\x32\x12.keyvouch.v1.GrantH\x00\x12\'\n\x04keys\x18\x0c \x01(\x0b\x32\x17.keyvouch.v1.Reply.KeysH\x00\x12.\n\x06policy\x18\r \x01(\x0b\x32\x1c.keyvouch.v1.SignedStatementH\x00\x12-\n\x07members\x18\x0e \x01(\x0b\x32\x1a.keyvouch.v1.Reply.MembersH\x00\x12+\n\x07\x65ntries\x18\x0f \x01(\x0b\x32\x18.keyvouch.v1.Reply.BlobsH\x00\x12+\n\x07objects\x18\x10 \x01(\x0b\x32\x18.keyvouch.v1.Reply.BlobsH\x00\x1a\x92\x01\n\x04Keys\x12)\n\x04keys\x18\x01 \x03(\x0b\x32\x1b.keyvouch.v1.Reply.Keys.Key\x1a_\n\x03Key\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\r\x12\x0c\n\x04test\x18\x03 \x01(\x08\x12\x16\n\x0epolicy_version\x18\x04 \x01(\r\x12\x12\n\ncreated_ms\x18\x05 \x01(\x03\x1a\x9e\x01\n\x07Members\x12\x31\n\x06owners\x18\x01 \x03(\x0b\x32!.keyvouch.v1.Reply.Members.Member\x12\x33\n\x08\x61uditors\x18\x02 \x03(\x0b\x32!.keyvouch.v1.Reply.Members.Member\x1a+\n\x06Member\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x1a\x16\n\x05\x42lobs\x12\r\n\x05\x62lobs\x18\x01 \x03(\x0c\x42\x08\n\x06result*\x86\x01\n\x06\x43\x61ller\x12\x15\n\x11\x43\x41LLER_UNDECLARED\x10\x00\x12\x11\n\rCALLER_ANYONE\x10\x01\x12\x17\n\x13\x43\x41LLER_ATTESTED_JOB\x10\x02\x12\x10\n\x0c\x43\x41LLER_OWNER\x10\x03\x12\x13\n\x0f\x43\x41LLER_OPERATOR\x10\x04\x12\x12\n\x0e\x43\x41LLER_AUDITOR\x10\x05\x32\xa0\x01\n\nKeyRelease\x12K\n\x0cGetChallenge\x12\x1d.keyvouch.v1.ChallengeRequest\x1a\x16.keyvouch.v1.Challenge\"\x04\xe8\xe0\x18\x01\x12\x45\n\x0bReleaseKeys\x12\x1c.keyvouch.v1.EvidenceRequest\x1a\x12.keyvouch.v1.Grant\"\x04\xe8\xe0\x18\x02\x32Q\n\x0b\x41ttestation\x12\x42\n\x08GetToken\x12\x1c.keyvouch.v1.EvidenceRequest\x1a\x12.keyvouch.v1.Token\"\x04\xe8\xe0\x18\x02\x32\xd6\x02\n\x06Owners\x12\x41\n\tCreateKey\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x03\x12@\n\x08ListKeys\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x03\x12\x41\n\tFetchKeys\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x03\x12\x41\n\tSetPolicy\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x03\x12\x41\n\tGetPolicy\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x03\x32\x9e\x02\n\x05\x41\x64min\x12\x42\n\nAdmitOwner\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x12\x44\n\x0c\x41\x64mitAuditor\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x12\x46\n\x0eRotateTokenKey\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x12\x43\n\x0bListMembers\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x32\x91\x01\n\x05\x41udit\x12\x43\n\x0bReadEntries\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x05\x12\x43\n\x0bReadObjects\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x05:E\n\x06\x63\x61ller\x12\x1e.google.protobuf.MethodOptions\x18\x8d\x8c\x03 \x01(\x0e\x32\x13.keyvouch.v1.Callerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekeyvouch_proto/v1/broker.proto\x12\x0bkeyvouch.v1\x1a google/protobuf/descriptor.proto\x1a\"keyvouch_proto/v1/collateral.proto\x1a keyvouch_proto/v1/evidence.proto\x1a\x1bkeyvouch_proto/v1/log.proto\x1a\"keyvouch_proto/v1/statements.proto\"/\n\x07Refusal\x12$\n\x07reasons\x18\x01 \x03(\x0b\x32\x13.keyvouch.v1.Reason\"!\n\x10\x43hallengeRequest\x12\r\n\x05nonce\x18\x01 \x01(\x0c\"C\n\tChallenge\x12\x11\n\tchallenge\x18\x01 \x01(\x0c\x12\x10\n\x08identity\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"J\n\x0f\x45videnceRequest\x12\x0e\n\x06intent\x18\x01 \x01(\x0c\x12\'\n\x08\x65vidence\x18\x02 \x01(\x0b\x32\x15.keyvouch.v1.Evidence\";\n\x05Token\x12\x0b\n\x03jwt\x18\x01 \x01(\t\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.keyvouch.v1.Receipt\"U\n\x05Grant\x12\x14\n\x0cwrapped_keys\x18\x01 \x01(\x0c\x12\x0f\n\x07outcome\x18\x02 \x01(\x0c\x12%\n\x07receipt\x18\x03 \x01(\x0b\x32\x14.keyvouch.v1.Receipt\"|\n\tKeyBundle\x12(\n\x04keys\x18\x01 \x03(\x0b\x32\x1a.keyvouch.v1.KeyBundle.Key\x1a\x45\n\x03Key\x12.\n\x08\x63reation\x18\x01 \x01(\x0b\x32\x1c.keyvouch.v1.SignedStatement\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"x\n\x07Request\x12/\n\tstatement\x18\x01 \x01(\x0b\x32\x1c.keyvouch.v1.SignedStatement\x12\x16\n\x0ewrapped_secret\x18\x02 \x01(\x0c\x12\x11\n\tseen_size\x18\x03 \x01(\x04\x12\x11\n\tseen_root\x18\x04 \x01(\x0c\"/\n\x0bSignedReply\x12\r\n\x05reply\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"\x8a\x08\n\x05Reply\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12\x13\n\x0b\x63onsistency\x18\x02 \x03(\x0c\x12\'\n\x07receipt\x18\n \x01(\x0b\x32\x14.keyvouch.v1.ReceiptH\x00\x12#\n\x05grant\x18\x0b \x01(\x0b\x32\x12.keyvouch.v1.GrantH\x00\x12\'\n\x04keys\x18\x0c \x01(\x0b\x32\x17.keyvouch.v1.Reply.KeysH\x00\x12.\n\x06policy\x18\r \x01(\x0b\x32\x1c.keyvouch.v1.SignedStatementH\x00\x12-\n\x07members\x18\x0e \x01(\x0b\x32\x1a.keyvouch.v1.Reply.MembersH\x00\x12+\n\x07\x65ntries\x18\x0f \x01(\x0b\x32\x18.keyvouch.v1.Reply.BlobsH\x00\x12+\n\x07objects\x18\x10 \x01(\x0b\x32\x18.keyvouch.v1.Reply.BlobsH\x00\x12\x33\n\ncollateral\x18\x11 \x01(\x0b\x32\x1d.keyvouch.v1.Reply.CollateralH\x00\x12/\n\x08imported\x18\x12 \x01(\x0b\x32\x1b.keyvouch.v1.Reply.ImportedH\x00\x1a\x92\x01\n\x04Keys\x12)\n\x04keys\x18\x01 \x03(\x0b\x32\x1b.keyvouch.v1.Reply.Keys.Key\x1a_\n\x03Key\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\r\x12\x0c\n\x04test\x18\x03 \x01(\x08\x12\x16\n\x0epolicy_version\x18\x04 \x01(\r\x12\x12\n\ncreated_ms\x18\x05 \x01(\x03\x1a\x9e\x01\n\x07Members\x12\x31\n\x06owners\x18\x01 \x03(\x0b\x32!.keyvouch.v1.Reply.Members.Member\x12\x33\n\x08\x61uditors\x18\x02 \x03(\x0b\x32!.keyvouch.v1.Reply.Members.Member\x1a+\n\x06Member\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x1a\x16\n\x05\x42lobs\x12\r\n\x05\x62lobs\x18\x01 \x03(\x0c\x1a\x94\x01\n\nCollateral\x12/\n\x08statuses\x18\x01 \x03(\x0b\x32\x1d.keyvouch.v1.CollateralStatus\x12-\n\x06\x62undle\x18\x02 \x01(\x0b\x32\x1d.keyvouch.v1.CollateralBundle\x12\x0c\n\x04last\x18\x03 \x01(\t\x12\x18\n\x10intel_evaluation\x18\x04 \x01(\r\x1aS\n\x08Imported\x12\x0e\n\x06stored\x18\x01 \x01(\r\x12\x11\n\tunchanged\x18\x02 \x01(\r\x12$\n\x07refused\x18\x03 \x03(\x0b\x32\x13.keyvouch.v1.ReasonB\x08\n\x06result*\x86\x01\n\x06\x43\x61ller\x12\x15\n\x11\x43\x41LLER_UNDECLARED\x10\x00\x12\x11\n\rCALLER_ANYONE\x10\x01\x12\x17\n\x13\x43\x41LLER_ATTESTED_JOB\x10\x02\x12\x10\n\x0c\x43\x41LLER_OWNER\x10\x03\x12\x13\n\x0f\x43\x41LLER_OPERATOR\x10\x04\x12\x12\n\x0e\x43\x41LLER_AUDITOR\x10\x05\x32\xa0\x01\n\nKeyRelease\x12K\n\x0cGetChallenge\x12\x1d.keyvouch.v1.ChallengeRequest\x1a\x16.keyvouch.v1.Challenge\"\x04\xe8\xe0\x18\x01\x12\x45\n\x0bReleaseKeys\x12\x1c.keyvouch.v1.EvidenceRequest\x1a\x12.keyvouch.v1.Grant\"\x04\xe8\xe0\x18\x02\x32Q\n\x0b\x41ttestation\x12\x42\n\x08GetToken\x12\x1c.keyvouch.v1.EvidenceRequest\x1a\x12.keyvouch.v1.Token\"\x04\xe8\xe0\x18\x02\x32\xd6\x02\n\x06Owners\x12\x41\n\tCreateKey\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x03\x12@\n\x08ListKeys\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x03\x12\x41\n\tFetchKeys\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x03\x12\x41\n\tSetPolicy\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x03\x12\x41\n\tGetPolicy\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x03\x32\xfe\x03\n\x05\x41\x64min\x12\x42\n\nAdmitOwner\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x12\x44\n\x0c\x41\x64mitAuditor\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x12\x46\n\x0eRotateTokenKey\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x12L\n\x14RaiseIntelEvaluation\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x12\x46\n\x0eReadCollateral\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x12H\n\x10ImportCollateral\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x12\x43\n\x0bListMembers\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x04\x32\x91\x01\n\x05\x41udit\x12\x43\n\x0bReadEntries\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x05\x12\x43\n\x0bReadObjects\x12\x14.keyvouch.v1.Request\x1a\x18.keyvouch.v1.SignedReply\"\x04\xe8\xe0\x18\x05:E\n\x06\x63\x61ller\x12\x1e.google.protobuf.MethodOptions\x18\x8d\x8c\x03 \x01(\x0e\x32\x13.keyvouch.v1.Callerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -57,54 +58,64 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ADMIN'].methods_by_name['AdmitAuditor']._serialized_options = b'\350\340\030\004'
   _globals['_ADMIN'].methods_by_name['RotateTokenKey']._loaded_options = None
   _globals['_ADMIN'].methods_by_name['RotateTokenKey']._serialized_options = b'\350\340\030\004'
+  _globals['_ADMIN'].methods_by_name['RaiseIntelEvaluation']._loaded_options = None
+  _globals['_ADMIN'].methods_by_name['RaiseIntelEvaluation']._serialized_options = b'\350\340\030\004'
+  _globals['_ADMIN'].methods_by_name['ReadCollateral']._loaded_options = None
+  _globals['_ADMIN'].methods_by_name['ReadCollateral']._serialized_options = b'\350\340\030\004'
+  _globals['_ADMIN'].methods_by_name['ImportCollateral']._loaded_options = None
+  _globals['_ADMIN'].methods_by_name['ImportCollateral']._serialized_options = b'\350\340\030\004'
   _globals['_ADMIN'].methods_by_name['ListMembers']._loaded_options = None
   _globals['_ADMIN'].methods_by_name['ListMembers']._serialized_options = b'\350\340\030\004'
   _globals['_AUDIT'].methods_by_name['ReadEntries']._loaded_options = None
   _globals['_AUDIT'].methods_by_name['ReadEntries']._serialized_options = b'\350\340\030\005'
   _globals['_AUDIT'].methods_by_name['ReadObjects']._loaded_options = None
   _globals['_AUDIT'].methods_by_name['ReadObjects']._serialized_options = b'\350\340\030\005'
-  _globals['_CALLER']._serialized_start=1554
-  _globals['_CALLER']._serialized_end=1688
-  _globals['_REFUSAL']._serialized_start=180
-  _globals['_REFUSAL']._serialized_end=227
-  _globals['_CHALLENGEREQUEST']._serialized_start=229
-  _globals['_CHALLENGEREQUEST']._serialized_end=262
-  _globals['_CHALLENGE']._serialized_start=264
-  _globals['_CHALLENGE']._serialized_end=331
-  _globals['_EVIDENCEREQUEST']._serialized_start=333
-  _globals['_EVIDENCEREQUEST']._serialized_end=407
-  _globals['_TOKEN']._serialized_start=409
-  _globals['_TOKEN']._serialized_end=468
-  _globals['_GRANT']._serialized_start=470
-  _globals['_GRANT']._serialized_end=555
-  _globals['_KEYBUNDLE']._serialized_start=557
-  _globals['_KEYBUNDLE']._serialized_end=681
-  _globals['_KEYBUNDLE_KEY']._serialized_start=612
-  _globals['_KEYBUNDLE_KEY']._serialized_end=681
-  _globals['_REQUEST']._serialized_start=683
-  _globals['_REQUEST']._serialized_end=803
-  _globals['_SIGNEDREPLY']._serialized_start=805
-  _globals['_SIGNEDREPLY']._serialized_end=852
-  _globals['_REPLY']._serialized_start=855
-  _globals['_REPLY']._serialized_end=1551
-  _globals['_REPLY_KEYS']._serialized_start=1210
-  _globals['_REPLY_KEYS']._serialized_end=1356
-  _globals['_REPLY_KEYS_KEY']._serialized_start=1261
-  _globals['_REPLY_KEYS_KEY']._serialized_end=1356
-  _globals['_REPLY_MEMBERS']._serialized_start=1359
-  _globals['_REPLY_MEMBERS']._serialized_end=1517
-  _globals['_REPLY_MEMBERS_MEMBER']._serialized_start=1474
-  _globals['_REPLY_MEMBERS_MEMBER']._serialized_end=1517
-  _globals['_REPLY_BLOBS']._serialized_start=1519
-  _globals['_REPLY_BLOBS']._serialized_end=1541
-  _globals['_KEYRELEASE']._serialized_start=1691
-  _globals['_KEYRELEASE']._serialized_end=1851
-  _globals['_ATTESTATION']._serialized_start=1853
-  _globals['_ATTESTATION']._serialized_end=1934
-  _globals['_OWNERS']._serialized_start=1937
-  _globals['_OWNERS']._serialized_end=2279
-  _globals['_ADMIN']._serialized_start=2282
-  _globals['_ADMIN']._serialized_end=2568
-  _globals['_AUDIT']._serialized_start=2571
-  _globals['_AUDIT']._serialized_end=2716
+  _globals['_CALLER']._serialized_start=1928
+  _globals['_CALLER']._serialized_end=2062
+  _globals['_REFUSAL']._serialized_start=216
+  _globals['_REFUSAL']._serialized_end=263
+  _globals['_CHALLENGEREQUEST']._serialized_start=265
+  _globals['_CHALLENGEREQUEST']._serialized_end=298
+  _globals['_CHALLENGE']._serialized_start=300
+  _globals['_CHALLENGE']._serialized_end=367
+  _globals['_EVIDENCEREQUEST']._serialized_start=369
+  _globals['_EVIDENCEREQUEST']._serialized_end=443
+  _globals['_TOKEN']._serialized_start=445
+  _globals['_TOKEN']._serialized_end=504
+  _globals['_GRANT']._serialized_start=506
+  _globals['_GRANT']._serialized_end=591
+  _globals['_KEYBUNDLE']._serialized_start=593
+  _globals['_KEYBUNDLE']._serialized_end=717
+  _globals['_KEYBUNDLE_KEY']._serialized_start=648
+  _globals['_KEYBUNDLE_KEY']._serialized_end=717
+  _globals['_REQUEST']._serialized_start=719
+  _globals['_REQUEST']._serialized_end=839
+  _globals['_SIGNEDREPLY']._serialized_start=841
+  _globals['_SIGNEDREPLY']._serialized_end=888
+  _globals['_REPLY']._serialized_start=891
+  _globals['_REPLY']._serialized_end=1925
+  _globals['_REPLY_KEYS']._serialized_start=1348
+  _globals['_REPLY_KEYS']._serialized_end=1494
+  _globals['_REPLY_KEYS_KEY']._serialized_start=1399
+  _globals['_REPLY_KEYS_KEY']._serialized_end=1494
+  _globals['_REPLY_MEMBERS']._serialized_start=1497
+  _globals['_REPLY_MEMBERS']._serialized_end=1655
+  _globals['_REPLY_MEMBERS_MEMBER']._serialized_start=1612
+  _globals['_REPLY_MEMBERS_MEMBER']._serialized_end=1655
+  _globals['_REPLY_BLOBS']._serialized_start=1657
+  _globals['_REPLY_BLOBS']._serialized_end=1679
+  _globals['_REPLY_COLLATERAL']._serialized_start=1682
+  _globals['_REPLY_COLLATERAL']._serialized_end=1830
+  _globals['_REPLY_IMPORTED']._serialized_start=1832
+  _globals['_REPLY_IMPORTED']._serialized_end=1915
+  _globals['_KEYRELEASE']._serialized_start=2065
+  _globals['_KEYRELEASE']._serialized_end=2225
+  _globals['_ATTESTATION']._serialized_start=2227
+  _globals['_ATTESTATION']._serialized_end=2308
+  _globals['_OWNERS']._serialized_start=2311
+  _globals['_OWNERS']._serialized_end=2653
+  _globals['_ADMIN']._serialized_start=2656
+  _globals['_ADMIN']._serialized_end=3166
+  _globals['_AUDIT']._serialized_start=3169
+  _globals['_AUDIT']._serialized_end=3314
 # @@protoc_insertion_point(module_scope)

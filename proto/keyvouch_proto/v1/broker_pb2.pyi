@@ -10,6 +10,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf.internal import extension_dict as _extension_dict
+from keyvouch_proto.v1 import collateral_pb2 as _collateral_pb2
 from keyvouch_proto.v1 import evidence_pb2 as _evidence_pb2
 from keyvouch_proto.v1 import log_pb2 as _log_pb2
 from keyvouch_proto.v1 import statements_pb2 as _statements_pb2
@@ -406,6 +407,61 @@ class Reply(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Collateral(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        STATUSES_FIELD_NUMBER: _builtins.int
+        BUNDLE_FIELD_NUMBER: _builtins.int
+        LAST_FIELD_NUMBER: _builtins.int
+        INTEL_EVALUATION_FIELD_NUMBER: _builtins.int
+        last: _builtins.str
+        """empty once the list has ended"""
+        intel_evaluation: _builtins.int
+        """0 while the operator has set none"""
+        @_builtins.property
+        def statuses(self) -> _containers.RepeatedCompositeFieldContainer[_collateral_pb2.CollateralStatus]: ...
+        @_builtins.property
+        def bundle(self) -> _collateral_pb2.CollateralBundle: ...
+        def __init__(
+            self,
+            *,
+            statuses: _abc.Iterable[_collateral_pb2.CollateralStatus] | None = ...,
+            bundle: _collateral_pb2.CollateralBundle | None = ...,
+            last: _builtins.str = ...,
+            intel_evaluation: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "intel_evaluation", b"intel_evaluation", "last", b"last", "statuses", b"statuses"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Imported(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        STORED_FIELD_NUMBER: _builtins.int
+        UNCHANGED_FIELD_NUMBER: _builtins.int
+        REFUSED_FIELD_NUMBER: _builtins.int
+        stored: _builtins.int
+        unchanged: _builtins.int
+        """already held, or older than what is"""
+        @_builtins.property
+        def refused(self) -> _containers.RepeatedCompositeFieldContainer[_evidence_pb2.Reason]: ...
+        def __init__(
+            self,
+            *,
+            stored: _builtins.int = ...,
+            unchanged: _builtins.int = ...,
+            refused: _abc.Iterable[_evidence_pb2.Reason] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["refused", b"refused", "stored", b"stored", "unchanged", b"unchanged"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     CONSISTENCY_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
@@ -415,6 +471,8 @@ class Reply(_message.Message):
     MEMBERS_FIELD_NUMBER: _builtins.int
     ENTRIES_FIELD_NUMBER: _builtins.int
     OBJECTS_FIELD_NUMBER: _builtins.int
+    COLLATERAL_FIELD_NUMBER: _builtins.int
+    IMPORTED_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.str
     @_builtins.property
     def consistency(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
@@ -434,6 +492,10 @@ class Reply(_message.Message):
     def entries(self) -> Global___Reply.Blobs: ...
     @_builtins.property
     def objects(self) -> Global___Reply.Blobs: ...
+    @_builtins.property
+    def collateral(self) -> Global___Reply.Collateral: ...
+    @_builtins.property
+    def imported(self) -> Global___Reply.Imported: ...
     def __init__(
         self,
         *,
@@ -446,12 +508,14 @@ class Reply(_message.Message):
         members: Global___Reply.Members | None = ...,
         entries: Global___Reply.Blobs | None = ...,
         objects: Global___Reply.Blobs | None = ...,
+        collateral: Global___Reply.Collateral | None = ...,
+        imported: Global___Reply.Imported | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "grant", b"grant", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["collateral", b"collateral", "entries", b"entries", "grant", b"grant", "imported", b"imported", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "consistency", b"consistency", "entries", b"entries", "grant", b"grant", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "collateral", b"collateral", "consistency", b"consistency", "entries", b"entries", "grant", b"grant", "imported", b"imported", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["receipt", "grant", "keys", "policy", "members", "entries", "objects"]  # noqa: Y015
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["receipt", "grant", "keys", "policy", "members", "entries", "objects", "collateral", "imported"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 

@@ -22,19 +22,24 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from keyvouch_proto.v1 import evidence_pb2 as keyvouch__proto_dot_v1_dot_evidence__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"keyvouch_proto/v1/collateral.proto\x12\x0bkeyvouch.v1\"\xc1\x01\n\x10\x43ollateralBundle\x12\x31\n\x05items\x18\x01 \x03(\x0b\x32\".keyvouch.v1.CollateralBundle.Item\x12\r\n\x05\x62lobs\x18\x02 \x03(\x0c\x1ak\n\x04Item\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05slots\x18\x03 \x03(\t\x12\x0f\n\x07issuers\x18\x04 \x03(\r\x12\x17\n\x0fsimulator_roots\x18\x05 \x03(\t\x12\x0e\n\x06\x62odies\x18\x06 \x03(\r\"\x8a\x01\n\x10\x43ollateralStatus\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x12\n\nexpires_ms\x18\x04 \x01(\x03\x12\x15\n\rnext_fetch_ms\x18\x05 \x01(\x03\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x11\n\tsimulated\x18\x07 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"keyvouch_proto/v1/collateral.proto\x12\x0bkeyvouch.v1\x1a keyvouch_proto/v1/evidence.proto\"\xc1\x01\n\x10\x43ollateralBundle\x12\x31\n\x05items\x18\x01 \x03(\x0b\x32\".keyvouch.v1.CollateralBundle.Item\x12\r\n\x05\x62lobs\x18\x02 \x03(\x0c\x1ak\n\x04Item\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05slots\x18\x03 \x03(\t\x12\x0f\n\x07issuers\x18\x04 \x03(\r\x12\x17\n\x0fsimulator_roots\x18\x05 \x03(\t\x12\x0e\n\x06\x62odies\x18\x06 \x03(\r\"\x8a\x01\n\x10\x43ollateralStatus\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x12\n\nexpires_ms\x18\x04 \x01(\x03\x12\x15\n\rnext_fetch_ms\x18\x05 \x01(\x03\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x11\n\tsimulated\x18\x07 \x01(\x08\"\x8a\x02\n\x06\x45rrand\x12\x0f\n\x07sources\x18\x01 \x03(\x0c\x12\x0e\n\x06output\x18\x02 \x01(\x0c\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x0c\x12\x0e\n\x06\x63onfig\x18\x04 \x01(\x0c\x12\x17\n\x0fsimulator_roots\x18\x05 \x03(\t\x12\x18\n\x10intel_evaluation\x18\x06 \x01(\r\x12\x18\n\x10patience_seconds\x18\x07 \x01(\x01\x1ap\n\x06Result\x12,\n\x05items\x18\x01 \x03(\x0b\x32\x1d.keyvouch.v1.CollateralStatus\x12$\n\x07reasons\x18\x02 \x03(\x0b\x32\x13.keyvouch.v1.Reason\x12\x12\n\nincomplete\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'keyvouch_proto.v1.collateral_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_COLLATERALBUNDLE']._serialized_start=52
-  _globals['_COLLATERALBUNDLE']._serialized_end=245
-  _globals['_COLLATERALBUNDLE_ITEM']._serialized_start=138
-  _globals['_COLLATERALBUNDLE_ITEM']._serialized_end=245
-  _globals['_COLLATERALSTATUS']._serialized_start=248
-  _globals['_COLLATERALSTATUS']._serialized_end=386
+  _globals['_COLLATERALBUNDLE']._serialized_start=86
+  _globals['_COLLATERALBUNDLE']._serialized_end=279
+  _globals['_COLLATERALBUNDLE_ITEM']._serialized_start=172
+  _globals['_COLLATERALBUNDLE_ITEM']._serialized_end=279
+  _globals['_COLLATERALSTATUS']._serialized_start=282
+  _globals['_COLLATERALSTATUS']._serialized_end=420
+  _globals['_ERRAND']._serialized_start=423
+  _globals['_ERRAND']._serialized_end=689
+  _globals['_ERRAND_RESULT']._serialized_start=577
+  _globals['_ERRAND_RESULT']._serialized_end=689
 # @@protoc_insertion_point(module_scope)

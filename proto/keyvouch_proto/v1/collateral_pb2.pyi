@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from keyvouch_proto.v1 import evidence_pb2 as _evidence_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -103,7 +104,7 @@ class CollateralStatus(_message.Message):
     kind: _builtins.str
     name: _builtins.str
     state: _builtins.str
-    """current, expired, revoked, on hold or wanted"""
+    """current, expired, wanted, revokes or holds"""
     expires_ms: _builtins.int
     """0 if nothing is held"""
     next_fetch_ms: _builtins.int
@@ -129,3 +130,71 @@ class CollateralStatus(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CollateralStatus: _TypeAlias = CollateralStatus  # noqa: Y015
+
+@_typing.final
+class Errand(_message.Message):
+    """What `keyvouch admin collateral fetch` asks of the fetcher's process. Paths are in bytes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Result(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ITEMS_FIELD_NUMBER: _builtins.int
+        REASONS_FIELD_NUMBER: _builtins.int
+        INCOMPLETE_FIELD_NUMBER: _builtins.int
+        incomplete: _builtins.bool
+        @_builtins.property
+        def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___CollateralStatus]: ...
+        @_builtins.property
+        def reasons(self) -> _containers.RepeatedCompositeFieldContainer[_evidence_pb2.Reason]:
+            """why evidence is not genuine"""
+
+        def __init__(
+            self,
+            *,
+            items: _abc.Iterable[Global___CollateralStatus] | None = ...,
+            reasons: _abc.Iterable[_evidence_pb2.Reason] | None = ...,
+            incomplete: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["incomplete", b"incomplete", "items", b"items", "reasons", b"reasons"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SOURCES_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    COMPLETE_FIELD_NUMBER: _builtins.int
+    CONFIG_FIELD_NUMBER: _builtins.int
+    SIMULATOR_ROOTS_FIELD_NUMBER: _builtins.int
+    INTEL_EVALUATION_FIELD_NUMBER: _builtins.int
+    PATIENCE_SECONDS_FIELD_NUMBER: _builtins.int
+    output: _builtins.bytes
+    complete: _builtins.bytes
+    config: _builtins.bytes
+    intel_evaluation: _builtins.int
+    patience_seconds: _builtins.float
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def simulator_roots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        sources: _abc.Iterable[_builtins.bytes] | None = ...,
+        output: _builtins.bytes = ...,
+        complete: _builtins.bytes = ...,
+        config: _builtins.bytes = ...,
+        simulator_roots: _abc.Iterable[_builtins.str] | None = ...,
+        intel_evaluation: _builtins.int = ...,
+        patience_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "config", b"config", "intel_evaluation", b"intel_evaluation", "output", b"output", "patience_seconds", b"patience_seconds", "simulator_roots", b"simulator_roots", "sources", b"sources"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Errand: _TypeAlias = Errand  # noqa: Y015

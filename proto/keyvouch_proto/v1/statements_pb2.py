@@ -22,39 +22,46 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from keyvouch_proto.v1 import collateral_pb2 as keyvouch__proto_dot_v1_dot_collateral__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"keyvouch_proto/v1/statements.proto\x12\x0bkeyvouch.v1\"G\n\x0fSignedStatement\x12\x11\n\tstatement\x18\x01 \x01(\x0c\x12\x0e\n\x06signer\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"\xcd\x04\n\tStatement\x12\x0e\n\x06\x62roker\x18\x01 \x01(\x0c\x12\x11\n\tchallenge\x18\x02 \x01(\x0c\x12.\n\x0b\x61\x64mit_owner\x18\n \x01(\x0b\x32\x17.keyvouch.v1.AdmitOwnerH\x00\x12\x32\n\radmit_auditor\x18\x0b \x01(\x0b\x32\x19.keyvouch.v1.AdmitAuditorH\x00\x12,\n\ncreate_key\x18\x0c \x01(\x0b\x32\x16.keyvouch.v1.CreateKeyH\x00\x12,\n\nset_policy\x18\r \x01(\x0b\x32\x16.keyvouch.v1.SetPolicyH\x00\x12,\n\nfetch_keys\x18\x0e \x01(\x0b\x32\x16.keyvouch.v1.FetchKeysH\x00\x12\x37\n\x10rotate_token_key\x18\x0f \x01(\x0b\x32\x1b.keyvouch.v1.RotateTokenKeyH\x00\x12*\n\tlist_keys\x18\x1e \x01(\x0b\x32\x15.keyvouch.v1.ListKeysH\x00\x12,\n\nget_policy\x18\x1f \x01(\x0b\x32\x16.keyvouch.v1.GetPolicyH\x00\x12\x30\n\x0cread_entries\x18  \x01(\x0b\x32\x18.keyvouch.v1.ReadEntriesH\x00\x12\x30\n\x0cread_objects\x18! \x01(\x0b\x32\x18.keyvouch.v1.ReadObjectsH\x00\x12\x30\n\x0clist_members\x18\" \x01(\x0b\x32\x18.keyvouch.v1.ListMembersH\x00\x42\x06\n\x04\x62ody\",\n\nAdmitOwner\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\x0c\".\n\x0c\x41\x64mitAuditor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\x0c\"L\n\tCreateKey\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\x0c\n\x04test\x18\x03 \x01(\x08\x12\x12\n\ncommitment\x18\x04 \x01(\x0c\"8\n\tSetPolicy\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\x0c\n\x04toml\x18\x03 \x01(\t\"-\n\tFetchKeys\x12\r\n\x05names\x18\x01 \x03(\t\x12\x11\n\trecipient\x18\x02 \x01(\x0c\" \n\x0eRotateTokenKey\x12\x0e\n\x06revoke\x18\x01 \x01(\x08\"\x19\n\x08ListKeys\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\"\x19\n\tGetPolicy\x12\x0c\n\x04name\x18\x01 \x01(\t\"\r\n\x0bListMembers\"+\n\x0bReadEntries\x12\r\n\x05start\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"\x1d\n\x0bReadObjects\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"keyvouch_proto/v1/statements.proto\x12\x0bkeyvouch.v1\x1a\"keyvouch_proto/v1/collateral.proto\"G\n\x0fSignedStatement\x12\x11\n\tstatement\x18\x01 \x01(\x0c\x12\x0e\n\x06signer\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"\x86\x06\n\tStatement\x12\x0e\n\x06\x62roker\x18\x01 \x01(\x0c\x12\x11\n\tchallenge\x18\x02 \x01(\x0c\x12.\n\x0b\x61\x64mit_owner\x18\n \x01(\x0b\x32\x17.keyvouch.v1.AdmitOwnerH\x00\x12\x32\n\radmit_auditor\x18\x0b \x01(\x0b\x32\x19.keyvouch.v1.AdmitAuditorH\x00\x12,\n\ncreate_key\x18\x0c \x01(\x0b\x32\x16.keyvouch.v1.CreateKeyH\x00\x12,\n\nset_policy\x18\r \x01(\x0b\x32\x16.keyvouch.v1.SetPolicyH\x00\x12,\n\nfetch_keys\x18\x0e \x01(\x0b\x32\x16.keyvouch.v1.FetchKeysH\x00\x12\x37\n\x10rotate_token_key\x18\x0f \x01(\x0b\x32\x1b.keyvouch.v1.RotateTokenKeyH\x00\x12\x43\n\x16raise_intel_evaluation\x18\x10 \x01(\x0b\x32!.keyvouch.v1.RaiseIntelEvaluationH\x00\x12*\n\tlist_keys\x18\x1e \x01(\x0b\x32\x15.keyvouch.v1.ListKeysH\x00\x12,\n\nget_policy\x18\x1f \x01(\x0b\x32\x16.keyvouch.v1.GetPolicyH\x00\x12\x30\n\x0cread_entries\x18  \x01(\x0b\x32\x18.keyvouch.v1.ReadEntriesH\x00\x12\x30\n\x0cread_objects\x18! \x01(\x0b\x32\x18.keyvouch.v1.ReadObjectsH\x00\x12\x30\n\x0clist_members\x18\" \x01(\x0b\x32\x18.keyvouch.v1.ListMembersH\x00\x12\x36\n\x0fread_collateral\x18# \x01(\x0b\x32\x1b.keyvouch.v1.ReadCollateralH\x00\x12:\n\x11import_collateral\x18\x32 \x01(\x0b\x32\x1d.keyvouch.v1.ImportCollateralH\x00\x42\x06\n\x04\x62ody\",\n\nAdmitOwner\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\x0c\".\n\x0c\x41\x64mitAuditor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\x0c\"L\n\tCreateKey\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\x0c\n\x04test\x18\x03 \x01(\x08\x12\x12\n\ncommitment\x18\x04 \x01(\x0c\"8\n\tSetPolicy\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\x0c\n\x04toml\x18\x03 \x01(\t\"-\n\tFetchKeys\x12\r\n\x05names\x18\x01 \x03(\t\x12\x11\n\trecipient\x18\x02 \x01(\x0c\" \n\x0eRotateTokenKey\x12\x0e\n\x06revoke\x18\x01 \x01(\x08\"&\n\x14RaiseIntelEvaluation\x12\x0e\n\x06number\x18\x01 \x01(\r\"/\n\x0eReadCollateral\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\x12\x0e\n\x06\x62odies\x18\x02 \x01(\x08\"A\n\x10ImportCollateral\x12-\n\x06\x62undle\x18\x01 \x01(\x0b\x32\x1d.keyvouch.v1.CollateralBundle\"\x19\n\x08ListKeys\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\"\x19\n\tGetPolicy\x12\x0c\n\x04name\x18\x01 \x01(\t\"\r\n\x0bListMembers\"+\n\x0bReadEntries\x12\r\n\x05start\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"\x1d\n\x0bReadObjects\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'keyvouch_proto.v1.statements_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SIGNEDSTATEMENT']._serialized_start=51
-  _globals['_SIGNEDSTATEMENT']._serialized_end=122
-  _globals['_STATEMENT']._serialized_start=125
-  _globals['_STATEMENT']._serialized_end=714
-  _globals['_ADMITOWNER']._serialized_start=716
-  _globals['_ADMITOWNER']._serialized_end=760
-  _globals['_ADMITAUDITOR']._serialized_start=762
-  _globals['_ADMITAUDITOR']._serialized_end=808
-  _globals['_CREATEKEY']._serialized_start=810
-  _globals['_CREATEKEY']._serialized_end=886
-  _globals['_SETPOLICY']._serialized_start=888
-  _globals['_SETPOLICY']._serialized_end=944
-  _globals['_FETCHKEYS']._serialized_start=946
-  _globals['_FETCHKEYS']._serialized_end=991
-  _globals['_ROTATETOKENKEY']._serialized_start=993
-  _globals['_ROTATETOKENKEY']._serialized_end=1025
-  _globals['_LISTKEYS']._serialized_start=1027
-  _globals['_LISTKEYS']._serialized_end=1052
-  _globals['_GETPOLICY']._serialized_start=1054
-  _globals['_GETPOLICY']._serialized_end=1079
-  _globals['_LISTMEMBERS']._serialized_start=1081
-  _globals['_LISTMEMBERS']._serialized_end=1094
-  _globals['_READENTRIES']._serialized_start=1096
-  _globals['_READENTRIES']._serialized_end=1139
-  _globals['_READOBJECTS']._serialized_start=1141
-  _globals['_READOBJECTS']._serialized_end=1170
+  _globals['_SIGNEDSTATEMENT']._serialized_start=87
+  _globals['_SIGNEDSTATEMENT']._serialized_end=158
+  _globals['_STATEMENT']._serialized_start=161
+  _globals['_STATEMENT']._serialized_end=935
+  _globals['_ADMITOWNER']._serialized_start=937
+  _globals['_ADMITOWNER']._serialized_end=981
+  _globals['_ADMITAUDITOR']._serialized_start=983
+  _globals['_ADMITAUDITOR']._serialized_end=1029
+  _globals['_CREATEKEY']._serialized_start=1031
+  _globals['_CREATEKEY']._serialized_end=1107
+  _globals['_SETPOLICY']._serialized_start=1109
+  _globals['_SETPOLICY']._serialized_end=1165
+  _globals['_FETCHKEYS']._serialized_start=1167
+  _globals['_FETCHKEYS']._serialized_end=1212
+  _globals['_ROTATETOKENKEY']._serialized_start=1214
+  _globals['_ROTATETOKENKEY']._serialized_end=1246
+  _globals['_RAISEINTELEVALUATION']._serialized_start=1248
+  _globals['_RAISEINTELEVALUATION']._serialized_end=1286
+  _globals['_READCOLLATERAL']._serialized_start=1288
+  _globals['_READCOLLATERAL']._serialized_end=1335
+  _globals['_IMPORTCOLLATERAL']._serialized_start=1337
+  _globals['_IMPORTCOLLATERAL']._serialized_end=1402
+  _globals['_LISTKEYS']._serialized_start=1404
+  _globals['_LISTKEYS']._serialized_end=1429
+  _globals['_GETPOLICY']._serialized_start=1431
+  _globals['_GETPOLICY']._serialized_end=1456
+  _globals['_LISTMEMBERS']._serialized_start=1458
+  _globals['_LISTMEMBERS']._serialized_end=1471
+  _globals['_READENTRIES']._serialized_start=1473
+  _globals['_READENTRIES']._serialized_end=1516
+  _globals['_READOBJECTS']._serialized_start=1518
+  _globals['_READOBJECTS']._serialized_end=1547
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from keyvouch_proto.v1 import collateral_pb2 as _collateral_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -60,11 +61,14 @@ class Statement(_message.Message):
     SET_POLICY_FIELD_NUMBER: _builtins.int
     FETCH_KEYS_FIELD_NUMBER: _builtins.int
     ROTATE_TOKEN_KEY_FIELD_NUMBER: _builtins.int
+    RAISE_INTEL_EVALUATION_FIELD_NUMBER: _builtins.int
     LIST_KEYS_FIELD_NUMBER: _builtins.int
     GET_POLICY_FIELD_NUMBER: _builtins.int
     READ_ENTRIES_FIELD_NUMBER: _builtins.int
     READ_OBJECTS_FIELD_NUMBER: _builtins.int
     LIST_MEMBERS_FIELD_NUMBER: _builtins.int
+    READ_COLLATERAL_FIELD_NUMBER: _builtins.int
+    IMPORT_COLLATERAL_FIELD_NUMBER: _builtins.int
     broker: _builtins.bytes
     """its Ed25519 public key"""
     challenge: _builtins.bytes
@@ -81,6 +85,8 @@ class Statement(_message.Message):
     @_builtins.property
     def rotate_token_key(self) -> Global___RotateTokenKey: ...
     @_builtins.property
+    def raise_intel_evaluation(self) -> Global___RaiseIntelEvaluation: ...
+    @_builtins.property
     def list_keys(self) -> Global___ListKeys:
         """These change nothing and are not logged."""
 
@@ -92,6 +98,12 @@ class Statement(_message.Message):
     def read_objects(self) -> Global___ReadObjects: ...
     @_builtins.property
     def list_members(self) -> Global___ListMembers: ...
+    @_builtins.property
+    def read_collateral(self) -> Global___ReadCollateral: ...
+    @_builtins.property
+    def import_collateral(self) -> Global___ImportCollateral:
+        """Only the vendors' signatures count in this, so only the revocations in it are logged."""
+
     def __init__(
         self,
         *,
@@ -103,17 +115,20 @@ class Statement(_message.Message):
         set_policy: Global___SetPolicy | None = ...,
         fetch_keys: Global___FetchKeys | None = ...,
         rotate_token_key: Global___RotateTokenKey | None = ...,
+        raise_intel_evaluation: Global___RaiseIntelEvaluation | None = ...,
         list_keys: Global___ListKeys | None = ...,
         get_policy: Global___GetPolicy | None = ...,
         read_entries: Global___ReadEntries | None = ...,
         read_objects: Global___ReadObjects | None = ...,
         list_members: Global___ListMembers | None = ...,
+        read_collateral: Global___ReadCollateral | None = ...,
+        import_collateral: Global___ImportCollateral | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "get_policy", b"get_policy", "list_keys", b"list_keys", "list_members", b"list_members", "read_entries", b"read_entries", "read_objects", b"read_objects", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "get_policy", b"get_policy", "import_collateral", b"import_collateral", "list_keys", b"list_keys", "list_members", b"list_members", "raise_intel_evaluation", b"raise_intel_evaluation", "read_collateral", b"read_collateral", "read_entries", b"read_entries", "read_objects", b"read_objects", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "broker", b"broker", "challenge", b"challenge", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "get_policy", b"get_policy", "list_keys", b"list_keys", "list_members", b"list_members", "read_entries", b"read_entries", "read_objects", b"read_objects", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "broker", b"broker", "challenge", b"challenge", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "get_policy", b"get_policy", "import_collateral", b"import_collateral", "list_keys", b"list_keys", "list_members", b"list_members", "raise_intel_evaluation", b"raise_intel_evaluation", "read_collateral", b"read_collateral", "read_entries", b"read_entries", "read_objects", b"read_objects", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["admit_owner", "admit_auditor", "create_key", "set_policy", "fetch_keys", "rotate_token_key", "list_keys", "get_policy", "read_entries", "read_objects", "list_members"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["admit_owner", "admit_auditor", "create_key", "set_policy", "fetch_keys", "rotate_token_key", "raise_intel_evaluation", "list_keys", "get_policy", "read_entries", "read_objects", "list_members", "read_collateral", "import_collateral"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -266,6 +281,71 @@ class RotateTokenKey(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RotateTokenKey: _TypeAlias = RotateTokenKey  # noqa: Y015
+
+@_typing.final
+class RaiseIntelEvaluation(_message.Message):
+    """TDX machines are judged by Intel's collateral of this TCB evaluation data number or higher."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RaiseIntelEvaluation: _TypeAlias = RaiseIntelEvaluation  # noqa: Y015
+
+@_typing.final
+class ReadCollateral(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AFTER_FIELD_NUMBER: _builtins.int
+    BODIES_FIELD_NUMBER: _builtins.int
+    after: _builtins.str
+    """`last` of the previous page"""
+    bodies: _builtins.bool
+    """the items themselves, in place of their statuses"""
+    def __init__(
+        self,
+        *,
+        after: _builtins.str = ...,
+        bodies: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "bodies", b"bodies"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadCollateral: _TypeAlias = ReadCollateral  # noqa: Y015
+
+@_typing.final
+class ImportCollateral(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUNDLE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def bundle(self) -> _collateral_pb2.CollateralBundle: ...
+    def __init__(
+        self,
+        *,
+        bundle: _collateral_pb2.CollateralBundle | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImportCollateral: _TypeAlias = ImportCollateral  # noqa: Y015
 
 @_typing.final
 class ListKeys(_message.Message):

@@ -40,4 +40,17 @@ def upgrade() -> None:
         sa.Column("body", sa.LargeBinary, nullable=False),
         sa.Column("issued_ms", sa.BigInteger, nullable=False),
         sa.Column("permanent", sa.Boolean, nullable=False),
+        sa.Column("revokes", sa.Boolean, nullable=False),
+        sa.Column("expires_ms", sa.BigInteger),
+    )
+    op.create_table(
+        "wants",
+        sa.Column("id", sa.LargeBinary, primary_key=True),
+        sa.Column("body", sa.LargeBinary, nullable=False),
+        sa.Column("seen_ms", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
+        "issuers",
+        sa.Column("hash", sa.LargeBinary, primary_key=True),
+        sa.Column("body", sa.LargeBinary, nullable=False),
     )

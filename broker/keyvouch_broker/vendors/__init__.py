@@ -1,0 +1,1 @@
+"""Fetching collateral from the vendors' services, in the background."""

@@ -1,0 +1,118 @@
+"""A broker's collateral as a whole: what it learns, logs, fetches and remembers wanting."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from keyvouch_attest import bundles, wire
+from keyvouch_attest.decision import trust_in
+from keyvouch_attest.errors import Denied, InputError, Reason
+from keyvouch_attest.evidence import Collateral, Trust
+from keyvouch_attest.framing import digest, sha256
+from keyvouch_attest.sources import most_permanent
+from keyvouch_attest.wants import Want, WantId
+from keyvouch_broker import clock
+from keyvouch_broker.ledger import Ledger, Write
+from keyvouch_broker.records import Objects
+from keyvouch_broker.store import Store, WantRow
+from keyvouch_broker.vendors.agenda import Task
+from keyvouch_broker.vendors.fetcher import Fetcher
+from keyvouch_broker.vendors.settings import CollateralSettings, services
+from keyvouch_broker.writer import Writer
+from keyvouch_proto.v1.collateral_pb2 import CollateralBundle
+from keyvouch_proto.v1.log_pb2 import Entry
+
+_log = logging.getLogger(__name__)
+
+
+class Keeper:
+    def __init__(
+        self,
+        settings: CollateralSettings,
+        folder: Path,
+        store: Store,
+        ledger: Ledger,
+        writer: Writer,
+    ) -> None:
+        self._store, self._ledger, self._writer = store, ledger, writer
+        self._saving = threading.Lock()
+        chosen = services(settings, folder, simulators=ledger.state.accepts_simulators)
+        self.fetcher = Fetcher(chosen, settings, ledger.collateral, self._trust, self.keep)
+
+    def start(self) -> None:
+        self.fetcher.agenda.adopt(self._saved_wants(), saved=True)
+        self.tidy()
+        self.fetcher.start()
+
+    def close(self) -> None:
+        self.fetcher.close()
+        self.tidy()
+
+    def keep(self, verified: Sequence[Collateral]) -> None:
+        self._ledger.collateral.learn(verified)
+        for item in verified:
+            if item.permanent and item.revokes:
+                with contextlib.suppress(Denied):
+                    self._log_revocation(item)
+
+    def save(self) -> None:
+        """Return once all that is held and wanted is on disk."""
+        self._writer.flush()
+        self._save_agenda()
+
+    def tidy(self) -> None:
+        """A want that a crash loses comes back with its machine's next request."""
+        self.fetcher.agenda.forget_unseen()
+        try:
+            self._save_agenda()
+        except Exception as error:
+            _log.error("cannot save what collateral is wanted: %s", error)
+
+    def _save_agenda(self) -> None:
+        with self._saving:
+            self.fetcher.agenda.save(self._save_wants)
+
+    def _trust(self) -> Trust:
+        now = clock.moment(clock.now_ms())
+        return trust_in(self._ledger.state, now=now, stored=self._ledger.collateral.bodies)
+
+    def _log_revocation(self, item: Collateral) -> None:
+        """In the log, a revocation is under the head's MAC and cannot be quietly deleted."""
+
+        def recheck() -> None:
+            logged = self._ledger.state.revocations.get(item.slot, ())
+            # A vendor signs the same news afresh for each asker. Past the limit, the cache has it.
+            if item.body in logged or len(logged) >= most_permanent(item.slot):
+                raise Denied([Reason("revocation.known", "the revocation is already logged")])
+
+        recheck()
+        objects = Objects()
+        revocation = Entry.Revocation(slot=item.slot, collateral=objects.add(item.body))
+        entry = Entry(time_ms=clock.now_ms(), revocation=revocation)
+        self._writer.submit(Write(entry, objects, recheck=recheck)).result()
+
+    def _save_wants(self, changes: Mapping[WantId, Task | None]) -> None:
+        rows, issuers = {}, {}
+        for (kind, name, slots), task in changes.items():
+            row = None
+            if task:
+                # Thousands of devices share their issuers, so a row has only their hashes.
+                own = {sha256(der): der for der in task.want.issuers}
+                issuers.update(own)
+                bundle = bundles.encode([bundles.Item(task.want._replace(issuers=tuple(own)))])
+                row = WantRow(bundle.SerializeToString(), int(task.seen * 1000))
+            rows[digest("want", kind, name, *slots)] = row
+        self._store.save_wants(rows, issuers)
+
+    def _saved_wants(self) -> Iterator[tuple[Want, float]]:
+        issuers = self._store.issuers()
+        for row in self._store.wants():
+            try:
+                ((want, _),) = bundles.decode(wire.parse(CollateralBundle, row.body))
+                chain = tuple(issuers[name] for name in want.issuers)
+            except (InputError, KeyError, ValueError):
+                _log.warning("a saved want for collateral is damaged, and is skipped")
+            else:
+                yield want._replace(issuers=chain), row.seen_ms / 1000
