@@ -327,7 +327,9 @@ INTEL = {
     ),
     "pck-crl.der": "crl_signature pck_crl_missing pck_crl_missing crl_signature",
     "root-crl.der": "crl_signature root_crl_missing root_crl_missing crl_signature",
-    "tcb-signing-chain.pem": "signer_chain - qe_identity_missing+tcb_info_missing signer_untrusted_root",
+    "tcb-signing-chain.pem": (
+        "signer_chain - qe_identity_missing+tcb_info_missing signer_untrusted_root"
+    ),
 }
 AMD = {
     "crl.der": "crl_signature crl_missing crl_missing crl_signature",
