@@ -62,14 +62,15 @@ def timed(work, *arguments):
 
 
 def transfer_seconds(gpu, size, rounds):
-    """Medians of the floor, an upload and a download. Freeing the copies is not timed."""
+    """Medians of the floor, an upload, and two kinds of download. Freeing is not timed."""
     array = np.ones(size, np.uint8)
     floor, samples = encrypt_and_copy(array), []
     for _ in range(rounds):
         base, _ = timed(floor)
         up, handle = timed(gpu.upload, array)
         down, _ = timed(gpu.download, handle)
-        samples.append((base, up, down))
+        into, _ = timed(partial(gpu.download, out=array), handle)
+        samples.append((base, up, down, into))
         handle.free()
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 
@@ -77,7 +78,7 @@ def transfer_seconds(gpu, size, rounds):
 def large(gpu):
     for size, rounds in ((64 * MIB, 31), (GIB, 7)):
         floor, *ours = transfer_seconds(gpu, size, rounds)
-        for name, seconds in zip(("upload", "download"), ours, strict=True):
+        for name, seconds in zip(("upload", "download", "download with out="), ours, strict=True):
             yield Row(
                 f"GPU {name}, {size // MIB} MiB",
                 f"{size / seconds / 1e9:.1f} GB/s",

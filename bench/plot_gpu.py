@@ -6,8 +6,8 @@ import sys
 import matplotlib.pyplot as plt
 
 sizes, seconds = json.load(sys.stdin)
-names = ("One core, encrypt and copy only", "Upload", "Download")
-styles = ({"color": "grey", "linestyle": "--"}, {"marker": "o"}, {"marker": "s"})
+names = ("One core, encrypt and copy only", "Upload", "Download", "Download with out=")
+styles = ({"color": "grey", "linestyle": "--"}, *({"marker": marker} for marker in "os^"))
 labels = ("4 KiB", "64 KiB", "1 MiB", "16 MiB", "256 MiB")
 
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "keyvouch"})

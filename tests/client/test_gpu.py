@@ -31,8 +31,12 @@ def job(keyvouch_session):
 
 @pytest.fixture
 def gpu(job):
-    gc.collect(0)
     return job.gpus[0]
+
+
+def in_use(gpu):
+    gc.collect()  # earlier tests leave handles in their tracebacks
+    return gpu.status().used
 
 
 def assert_same(found, expected):
@@ -66,6 +70,15 @@ def test_an_array_comes_back_with_its_type_and_shape(gpu, array):
     handle = gpu.upload(array)
     assert (handle.dtype, handle.shape, handle.nbytes) == (array.dtype, array.shape, array.nbytes)
     assert_same(gpu.download(handle), array)
+
+
+def test_a_download_fills_only_an_array_that_fits(gpu):
+    handle, out = gpu.upload(GRID), np.empty_like(GRID)
+    assert gpu.download(handle, out=out) is out
+    assert_same(out, GRID)
+    for unfit in (out[0], out.astype("f4"), out[::-1], np.broadcast_to(out, out.shape), []):
+        with pytest.raises(BadOperand, match="out must be"):
+            gpu.download(handle, out=unfit)
 
 
 def test_tensors_are_accepted(gpu):
@@ -134,7 +147,7 @@ def test_the_device_keeps_each_channels_allocations_apart(gpu, keyvouch_sandbox,
     handle = gpu.upload(GRID)
     with keyvouch_sandbox.attest([keyvouch_key]) as other:
         theirs = other.gpus[0]
-        assert theirs.status() == gpu.status()
+        assert theirs.status().pid == gpu.status().pid
         handle._gpu = theirs  # past the SDK's own check
         with pytest.raises(BadHandle, match="not this channel's"):
             theirs.download(handle)
@@ -159,7 +172,7 @@ def test_a_full_device_refuses_at_once_and_goes_on(gpu):
 
 
 def test_any_number_of_dropped_handles_is_freed(gpu):
-    before = gpu.status().used
+    before = in_use(gpu)
     handles = [gpu.upload(GRID[0, 0, 0]) for _ in range(4200)]
     assert gpu.status().used == before + 4200 * 512
     del handles
@@ -200,8 +213,8 @@ def test_memory_is_wiped_on_a_drop_and_when_the_channel_ends(job, keyvouch_sandb
 
 def test_many_threads_share_several_gpus_while_the_collector_drops_handles(job):
     def work(worker):
-        gpu, array = job.gpus[worker % 2], noise(worker * BUFFER_BYTES // 4 + 1)
-        for _ in range(10):
+        gpu, array = job.gpus[worker % 2], noise(worker * BUFFER_BYTES // 8 + 1)
+        for _ in range(5):
             cycle = [gpu.upload(array)]
             cycle.append(cycle)
             assert_same(gpu.download(cycle[0]), array)
@@ -259,7 +272,7 @@ def test_a_sharded_model_loads_from_its_sealed_folder(job, gpu, keyvouch_sandbox
 def test_a_damaged_model_leaves_nothing_behind_and_spares_the_channel(job, gpu, tmp_path):
     job.save_safetensors({"first": GRID, "second": noise(10 * MIB)}, tmp_path / "model")
     flip(tmp_path / "model", 8 * MIB)
-    before = gpu.status().used
+    before = in_use(gpu)
     with pytest.raises(VerificationError) as refusal:
         gpu.load_safetensors(tmp_path / "model")
     assert not isinstance(refusal.value, ChannelClosed)

@@ -217,9 +217,13 @@ def test_without_a_mock_gpu_the_error_says_why(box, tmp_path):
         job.gpus._simulated = False
         with pytest.raises(NoMockGpu, match="driver encrypts"):
             job.gpus[0]
-    sibling = box.machine.sibling()
-    policy = Sandbox(box.directory)
-    policy.machine = sibling
-    key = box.create_key("dev/sibling", policy.draft_policy())
-    with box.attest([key], machine=sibling) as job, pytest.raises(NoMockGpu, match="own machine"):
-        job.gpus[0]
+
+
+def test_switches_are_not_gpus_and_only_the_sandboxs_own_gpus_run(box, monkeypatch):
+    monkeypatch.setattr(box, "machine", box.machine.changed(gpus=8, gpu_mode="ppcie"))
+    assert len(box.machine.report_devices(bytes(32))) == 12
+    with box.attest([box.create_key("dev/switches")]) as job:
+        assert len(job.gpus) == 8
+        job.gpus[1].status()
+        with pytest.raises(NoMockGpu, match="own machine"):
+            job.gpus[2]

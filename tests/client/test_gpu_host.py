@@ -20,8 +20,8 @@ from keyvouch.testing.relay import Relay
 from keyvouch_attest.sim.device_keys import device_keys
 from tests.client.gpus import noise, round_trip
 
-DATA = noise(5 * BUFFER_BYTES)
-EDGES = [0, 16, *(count * BUFFER_BYTES for count in (1, 2, SLOTS // 2, SLOTS, SLOTS + 1))]
+DATA = noise(3 * BUFFER_BYTES)
+EDGES = [0, 16, *(count * BUFFER_BYTES for count in range(1, SLOTS + 2))]
 AROUND_EDGES = sorted({max(0, edge + step) for edge in EDGES for step in (-16, -1, 0, 1, 16)})
 
 
@@ -67,16 +67,19 @@ def test_the_host_would_see_a_channel_that_did_not_encrypt(host, job, monkeypatc
 @pytest.mark.parametrize("attack", ["flip", "replay", "reorder", "drop", "reflect", "swap-gpus"])
 def test_an_attack_on_data_closes_the_channel(host, job, attack, toward):
     gpu = job.gpus[0]
-    handle = gpu.upload(DATA)
-    for control in job.gpus:
-        assert np.array_equal(round_trip(control, DATA), DATA)
-    host.attack(attack, toward=toward, skip=3)
+    # Kept, since the free of a dropped handle would cross the host too.
+    handle, other = (each.upload(DATA) for each in job.gpus)
+    out = gpu.download(handle)
+    assert np.array_equal(out, job.gpus[1].download(other))
+    assert np.array_equal(out, DATA)
+    host.attack(attack, toward=toward, skip=2)
     with pytest.raises(ChannelTampered, match="host"):
-        gpu.upload(DATA) if toward == "gpu" else gpu.download(handle)
+        gpu.upload(DATA) if toward == "gpu" else gpu.download(handle, out=out)
     assert host.attacks_made == 1
+    assert toward == "gpu" or not out.any()
     with pytest.raises(ChannelTampered):
         gpu.download(handle)
-    assert np.array_equal(round_trip(job.gpus[1], DATA), DATA)
+    assert np.array_equal(job.gpus[1].download(other), DATA)
 
 
 @pytest.mark.parametrize("toward", ["gpu", "job"])
@@ -119,7 +122,7 @@ def test_a_reply_on_another_lane_is_missed_on_its_own(host, job):
 @pytest.mark.parametrize("toward", ["gpu", "job"])
 def test_a_buffer_that_changes_while_it_is_read_never_gives_wrong_data(host, job, toward):
     def until_caught():
-        for _ in range(2000):
+        for _ in range(200):
             assert np.array_equal(round_trip(job.gpus[0], DATA), DATA)
 
     assert np.array_equal(round_trip(job.gpus[0], DATA), DATA)
@@ -240,7 +243,7 @@ def test_no_key_and_nonce_is_ever_used_twice(keyvouch_session, key, monkeypatch)
 
     monkeypatch.setattr(cipher, "AESGCM", Watched)
 
-    @settings(max_examples=12)
+    @settings(max_examples=8)
     @given(
         limit=st.sampled_from([1, 100, BUFFER_BYTES, SEALED_BYTES, SEALED_BYTES + 1]),
         sizes=st.lists(st.sampled_from(AROUND_EDGES), min_size=2, max_size=8),

@@ -73,6 +73,13 @@ def from_file(file: io.BufferedReader, entry: Entry) -> Source:
     return _unpacked(entry.dtype, entry.shape, pieces())
 
 
+def writable_bytes(array: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Bytes:
+    fits = isinstance(array, np.ndarray) and (array.dtype, array.shape) == (dtype, shape)
+    if not (fits and array.flags.c_contiguous and array.flags.writeable):
+        raise BadOperand(f"out must be a writable, contiguous array of {dtype} with shape {shape}")
+    return np.ndarray((array.nbytes,), np.uint8, array)
+
+
 def _from_tensor(tensor: Any) -> Source:
     from keyvouch.tensors import pytorch
 

@@ -98,14 +98,21 @@ class Gpu:
         """Copy a NumPy array or a PyTorch tensor, with any strides, to the device."""
         return self._upload(arrays.from_array(array))
 
-    def download(self, handle: Handle) -> NDArray[Any]:
+    def download(self, handle: Handle, *, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Copy an array back. Reusing `out` saves the time that fresh memory takes."""
         command = {"op": "download", "of": [self._number(handle)]}
-        array = np.empty(handle.shape, handle.dtype)
+        array = np.empty(handle.shape, handle.dtype) if out is None else out
+        target = arrays.writable_bytes(array, handle.dtype, handle.shape)
 
         def talk(lane: Lane) -> Message:
             reply = self._channel.request(lane, command)
             if "error" not in reply:
-                lane.receive_data(array.reshape(-1).view(np.uint8).data)
+                try:
+                    lane.receive_data(target.data)
+                except ChannelClosed:
+                    if out is not None:
+                        target.fill(0)  # half an array must not pass for a result
+                    raise
             return reply
 
         accepted(self._channel.converse(talk))

@@ -14,12 +14,14 @@ from keyvouch.gpu.cipher import TAG_BYTES
 from keyvouch.gpu.errors import ChannelTampered, GpuLost, GpuStalled
 
 LANES = 4
-SLOTS = 8  # for each direction of each lane
-BUFFER_BYTES = 256 * 1024
+SLOTS = 4  # for each direction of each lane
+BUFFER_BYTES = 1024 * 1024
 SEALED_BYTES = BUFFER_BYTES + TAG_BYTES
 # How many buffers the ringer has taken so far, and the size of the one it has just filled, or 0.
 BELL = struct.Struct("<QI")
 
+_SPIN_SECONDS = 200e-6
+_LONGEST_PAUSE = 64  # waits
 _PAGE = 4096
 _STRIDE = BUFFER_BYTES + _PAGE
 RING_BYTES = _PAGE + LANES * 2 * SLOTS * _STRIDE  # the first page holds the alarm
@@ -76,6 +78,7 @@ class Doorbell:
         self.socket = end
         self._poll = select.poll()
         self._poll.register(end, select.POLLIN)
+        self._pause, self._next_pause = 0, 1
 
     def send(self, message: bytes) -> None:
         try:
@@ -86,13 +89,29 @@ class Doorbell:
             raise _lost() from None
 
     def wait(self, deadline: float | None) -> None:
-        if deadline is None:
-            self._poll.poll()
-            return
-        left = deadline - time.monotonic()
+        now = time.monotonic()
         # Past the deadline nothing counts, or a host that keeps ringing could hold us for ever.
-        if left < 0 or not self._poll.poll(1000 * left):
-            raise GpuStalled("the GPU did not answer in time: it or the host has stalled")
+        if deadline is None or now <= deadline:
+            if self._poll.poll(0) or self._spin(now + _SPIN_SECONDS):
+                return
+            if self._poll.poll(None if deadline is None else 1000 * (deadline - now)):
+                return
+        raise GpuStalled("the GPU did not answer in time: it or the host has stalled")
+
+    def _spin(self, until: float) -> bool:
+        """Waking a core takes longer than a small transfer does, so stay awake for a moment.
+
+        That is a waste if the other side needs this very core, so each miss pauses it for longer.
+        """
+        self._pause -= 1
+        if self._pause > 0:
+            return False
+        while time.monotonic() < until:
+            if self._poll.poll(0):
+                self._next_pause = 1
+                return True
+        self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause, _LONGEST_PAUSE)
+        return False
 
     def receive(self, most_bytes: int, deadline: float | None) -> bytes:
         self.wait(deadline)

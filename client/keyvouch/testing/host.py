@@ -77,7 +77,7 @@ class HostileHost:
         return job.attest(keys, profile=self.profile, simulator=self._sandbox.machine, timeout=0)
 
     def saw(self, needle: bytes) -> bool:
-        """Search every buffer, doorbell and key exchange, and the whole rings of ended channels."""
+        """Search every buffer, doorbell and key exchange, and what ended channels left behind."""
         seen = [*self._recorded, *(buffer.data for buffer in self.buffers)]
         return any(needle in data for data in seen)
 

@@ -1,15 +1,27 @@
 """One GPU channel, cut in two: the job and the device each share a ring with the host alone."""
 
+import mmap
 import select
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from keyvouch.gpu import bus
 from keyvouch.gpu.errors import GpuError
-from keyvouch.gpu.ring import BELL, LANES, Direction, Doorbell, Ring, deadline_in, slot_start
+from keyvouch.gpu.ring import (
+    BELL,
+    LANES,
+    SEALED_BYTES,
+    SLOTS,
+    Direction,
+    Doorbell,
+    Ring,
+    deadline_in,
+    slot_start,
+)
 
 _RACE_TURNS = 20  # even, so that the last one restores the true value
 
@@ -93,11 +105,18 @@ class Relay:
         if self._rings[Direction.TO_GPU].alarmed:
             self._rings[Direction.TO_JOB].raise_alarm()
         for ring in self._rings.values():
-            self._record(ring.memory[:].rstrip(b"\0"))
+            self._record_slots(ring)
         for doorbells in self._doorbells.values():
             for doorbell in doorbells:
                 doorbell.hang_up()
         gpu.wait(deadline_in(bus.CONNECT_SECONDS))  # it hangs up once it has wiped its memory
+
+    def _record_slots(self, ring: Ring) -> None:
+        """Whatever was left there, announced or not, up to where the memory was never touched."""
+        for (lane, direction), slot in product(self._read, range(SLOTS)):
+            start = slot_start(lane, direction, slot)
+            untouched = ring.memory.find(bytes(mmap.PAGESIZE), start, start + SEALED_BYTES)
+            self._record(ring.memory[start : start + SEALED_BYTES if untouched < 0 else untouched])
 
     def _hear(self, doorbell: Doorbell) -> bytes:
         message = doorbell.receive(bus.MESSAGE_BYTES, None)
