@@ -1,6 +1,7 @@
 """TOML that people write (policies, profiles, configuration), read strictly and explained well."""
 
 import difflib
+import re
 import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
 
 _PROBLEMS_SHOWN = 5
+_MOST_TABLES = 1024
+# tomllib's time and memory are quadratic in the parts of a dotted key.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
 
 
 class Document(BaseModel):
@@ -30,10 +34,15 @@ class Document(BaseModel):
                 known = ", ".join(cls.model_fields)
                 hint = f"did you mean {close[0]!r}?" if close else f"the fields here are {known}"
                 raise ValueError(f"unknown field {name[:100]!r}: {hint}")
+            tables = table[name] if isinstance(table[name], list) else ()
+            if sum(isinstance(item, dict) for item in tables) > _MOST_TABLES:
+                raise ValueError(f"there may be {_MOST_TABLES:,} [[{name}]] entries at most")
         return table
 
     @classmethod
     def parse(cls, text: str, source: str) -> Self:
+        if _DEEP_KEY.search(text):
+            raise InputError(f"{source} has a dotted name of more than 16 parts")
         try:
             table = tomllib.loads(text)
         except (ValueError, RecursionError) as error:

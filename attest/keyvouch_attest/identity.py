@@ -90,8 +90,10 @@ class Identity:
         """Write a new private file, and beside it the public one, whose path is returned."""
         # Without the checksum, a damaged seed would load as someone else.
         text = _armor(_PRIVATE_TAG, self._seed + self._checksum())
-        files.write_atomically(path, text, mode=files.PRIVATE, replace=False)
         public_path = path.with_name(f"{path.name}.pub")
+        if public_path.exists():
+            raise InputError(f"{public_path} already exists, and was left as it is")
+        files.write_atomically(path, text, mode=files.PRIVATE, replace=False)
         files.write_atomically(public_path, self.public.to_text().encode())
         return public_path
 

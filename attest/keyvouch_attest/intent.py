@@ -16,6 +16,11 @@ _BROKER_KEY_BYTES = 32
 _CHALLENGE_LIMIT = 256
 
 
+def check_intent_size(raw: bytes) -> None:
+    if len(raw) > limits.INTENT_BYTES:
+        raise InputError(f"the intent is over the limit of {limits.INTENT_BYTES:,} bytes")
+
+
 def device_nonce(intent: bytes) -> bytes:
     return digest("device nonce", intent)
 
@@ -39,6 +44,7 @@ class Intent:
 
     @classmethod
     def parse(cls, raw: bytes, *, broker: bytes) -> Self:
+        check_intent_size(raw)
         intent = wire.parse(evidence_pb2.Intent, raw)
         if len(intent.recipient) != hpke.PUBLIC_KEY_BYTES:
             raise InputError("the intent has no valid recipient key")

@@ -3,25 +3,26 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
-from keyvouch_attest import limits
+from keyvouch_attest import limits, wire
 from keyvouch_attest.errors import InputError, Reason
 from keyvouch_attest.evidence import Evidence, Part
-from keyvouch_attest.layouts import MOST_ATTACHMENTS
+from keyvouch_attest.layouts import MOST_ATTACHMENTS, REPORT_BYTES
 from keyvouch_proto.v1 import evidence_pb2
 
 REFUSAL_METADATA = "keyvouch-refusal-bin"
+_PART_BYTES = 2 * REPORT_BYTES  # with room for its attachments' names
 
 
 def encode_evidence(evidence: Evidence) -> evidence_pb2.Evidence:
     indexes: dict[bytes, int] = {}
 
-    def encode(part: Part) -> evidence_pb2.Evidence.Part:
+    def encode(part: Part) -> bytes:
         attachments = {
             name: indexes.setdefault(body, len(indexes)) for name, body in part.attachments.items()
         }
         return evidence_pb2.Evidence.Part(
             kind=part.kind, report=part.report, attachments=attachments
-        )
+        ).SerializeToString()
 
     cpu, *devices = map(encode, (evidence.cpu, *evidence.devices))
     return evidence_pb2.Evidence(cpu=cpu, devices=devices, blobs=indexes)
@@ -30,9 +31,14 @@ def encode_evidence(evidence: Evidence) -> evidence_pb2.Evidence:
 def decode_evidence(message: evidence_pb2.Evidence) -> Evidence:
     if len(message.devices) > limits.DEVICES:
         raise InputError(f"evidence holds {limits.DEVICES} devices at most")
+    if len(message.blobs) > (1 + limits.DEVICES) * MOST_ATTACHMENTS:
+        raise InputError("the evidence holds more attachments than its reports can have")
     blobs = list(message.blobs)
 
-    def decode(part: evidence_pb2.Evidence.Part) -> Part:
+    def decode(data: bytes) -> Part:
+        if len(data) > _PART_BYTES:
+            raise InputError(f"a report is over the limit of {REPORT_BYTES:,} bytes")
+        part = wire.parse(evidence_pb2.Evidence.Part, data)
         if len(part.attachments) > MOST_ATTACHMENTS:
             raise InputError(f"a report has {MOST_ATTACHMENTS} attachments at most")
         indexes = sorted(part.attachments.items())

@@ -1,5 +1,6 @@
 """A profile: all that a client needs to reach one broker and to know that it is the right one."""
 
+import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Self
@@ -12,14 +13,14 @@ from keyvouch_attest.documents import Document, read_text
 from keyvouch_attest.errors import InputError
 from keyvouch_attest.tlog.checkpoint import LogKey
 
-_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]+)):([0-9]{1,5})")
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w-]+(?:\.[\w-]+)*)):([0-9]{1,5})", re.ASCII)
 
 
 def host_of(address: str) -> str:
     found = _ADDRESS.fullmatch(address)
     if not found or int(found[3]) > 65535:
         raise ValueError("expected host:port, such as broker.example.com:7443")
-    return found[1] or found[2]
+    return found[2] or str(ipaddress.IPv6Address(found[1]))
 
 
 def _check_address(address: str) -> str:

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NoReturn
 
 from keyvouch_attest import names, wire
@@ -17,6 +17,8 @@ from keyvouch_proto.v1.log_pb2 import Entry
 
 ADMINISTRATIVE = frozenset({"genesis", "command", "revocation"})
 _COMMITMENT_BYTES = 32
+# A new policy is checked again on the log's one writer, which must not spend a second on it.
+_parse_policy = lru_cache(16)(Policy.parse)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +38,7 @@ class KeyRecord:
         if self.policy_statement is None:
             return None
         statement = Authentic.already_verified(self.policy_statement).statement
-        return Policy.parse(statement.set_policy.toml)
+        return _parse_policy(statement.set_policy.toml)
 
 
 @dataclass
@@ -165,7 +167,7 @@ class State:
         if body.version != key.policy_version + 1:
             message = f"the policy is now at version {key.policy_version}: read it and try again"
             _deny("policy.version", message)
-        if Policy.parse(body.toml).simulator_roots:
+        if _parse_policy(body.toml).simulator_roots:
             if not key.test:
                 _deny("policy.production_key", "only a test key's policy may name a simulator")
             if not self.accepts_simulators:

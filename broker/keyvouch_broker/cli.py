@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from keyvouch_attest.errors import InputError
 from keyvouch_attest.terminal import command_group, run_command, say
 
 app = command_group(
@@ -49,7 +50,9 @@ def init(
 
     home = Home(directory)
     table: dict[str, object] = {"listen": listen, "addresses": address or ()}
-    if token_listen or token_address:
+    if token_address and not token_listen:
+        raise InputError("--token-address needs --token-listen")
+    if token_listen:
         table["tokens"] = {"listen": token_listen, "addresses": token_address or ()}
     config = Config.from_table(table, "the options")
     public = PublicIdentity.load(operator) if operator else None

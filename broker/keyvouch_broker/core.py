@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from keyvouch_attest import files
 from keyvouch_attest.errors import InputError
@@ -62,13 +63,30 @@ def create_broker(
 ) -> None:
     """Fill an empty folder. Without an operator, a new identity in the folder becomes it."""
     home.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if any(path.name != "lost+found" for path in home.directory.iterdir()):
+    if _contents(home):
         raise InputError(f"{home.directory} is not empty, and was left as it is")
+    # Made exclusively and first, so that the clean-up below removes no other process's broker.
+    root_key = RootKey.create(home.root_key)
+    try:
+        _fill(home, root_key, operator, accepts_simulators=accepts_simulators)
+        config.save(home.config)  # last: without it, `serve` will not run on a half-made folder
+    except BaseException:
+        for path in _contents(home):
+            path.unlink()
+        raise
+
+
+def _contents(home: Home) -> list[Path]:
+    return [path for path in home.directory.iterdir() if path.name != "lost+found"]
+
+
+def _fill(
+    home: Home, root_key: RootKey, operator: PublicIdentity | None, *, accepts_simulators: bool
+) -> None:
     if operator is None:
         new_operator = Identity.generate()
         new_operator.save(home.operator_identity)
         operator = new_operator.public
-    root_key = RootKey.create(home.root_key)
     for path in (home.database, home.anchor):
         files.write_atomically(path, b"", mode=files.PRIVATE)
     seed = secrets.token_bytes(Identity.SEED_BYTES)
@@ -91,4 +109,3 @@ def create_broker(
         ]
         entry = Entry(time_ms=clock.now_ms(), genesis=genesis)
         begin_log(store, anchor, root_key, Write(entry, secrets=rows))
-    config.save(home.config)  # last: without it, `serve` will not run on a half-made folder

@@ -15,7 +15,6 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from keyvouch_attest import files, limits
-from keyvouch_attest.documents import read_text
 from keyvouch_attest.errors import InputError
 from keyvouch_broker.config import TlsFiles
 
@@ -78,17 +77,26 @@ def issue(authority: bytes, hosts: Iterable[str]) -> Credentials:
 
 def load(tls: TlsFiles, directory: Path) -> Credentials:
     certificate, key, ca = (directory / path for path in (tls.certificate, tls.key, tls.ca))
-    credentials = Credentials(
-        read_text(ca, limits.SETTINGS_BYTES, "TLS CA"),
-        files.read_limited(certificate, limits.SETTINGS_BYTES, "TLS certificate"),
-        files.read_limited(key, limits.SETTINGS_BYTES, "TLS key"),
-    )
+    chain, authorities = _read_certificates(certificate), _read_certificates(ca)
+    secret = files.read_limited(key, limits.SETTINGS_BYTES, "TLS key")
     files.check_private(key, "TLS key")
     try:  # gRPC would report a bad pair only as a failure to bind
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except ssl.SSLError:
         raise InputError(f"{key} is not the unencrypted PEM key of {certificate}") from None
-    return credentials
+    if {each.issuer for each in chain}.isdisjoint(each.subject for each in authorities):
+        raise InputError(f"{certificate} was not issued by a CA in {ca}")
+    # Only the certificates: the CA goes into the public profile, and its file may hold a key too.
+    public_ca, public_chain = (b"".join(map(_pem, each)) for each in (authorities, chain))
+    return Credentials(public_ca.decode(), public_chain, secret)
+
+
+def _read_certificates(path: Path) -> list[x509.Certificate]:
+    data = files.read_limited(path, limits.SETTINGS_BYTES, "TLS certificates")
+    try:
+        return x509.load_pem_x509_certificates(data)
+    except ValueError:
+        raise InputError(f"{path} holds no valid PEM certificate") from None
 
 
 def server_context(credentials: Credentials) -> ssl.SSLContext:

@@ -25,4 +25,8 @@ def check(policy: Policy, evidence: Evidence, now: datetime) -> Appraisal:
     try:
         return policy.appraise(verify_machine(evidence, Trust(now, policy.simulator_roots)), now)
     except NotGenuine as error:
-        return Appraisal(error.reasons)
+        return (
+            Appraisal(pending=error.reasons)
+            if error.awaits_collateral
+            else Appraisal(error.reasons)
+        )

@@ -81,6 +81,8 @@ def test_leaving_a_field_out_never_loosens(field):
         ("2027-03-01", "2027-03-01T12:00:00", "no time zone"),
         ("2027-03-01", '"01/03/2027"', "not a time such as"),
         ("snp.debug", "snp.measurement", "rule"),
+        pytest.param("lease", "a . 'b'.\"c\"." * 4000 + "d", "more than 16 parts", id="deep"),
+        pytest.param("[gpus]", "[[cpu]]\n" * 1024 + "[gpus]", "1,024", id="many"),
     ],
 )
 def test_a_mistake_is_named(good, bad, cause):

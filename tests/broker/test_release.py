@@ -57,7 +57,7 @@ FAULTS = {
 
 
 def with_line(policy, name, value):
-    changed, count = re.subn(rf"(?m)^{name} = .*$", f"{name} = {value}", policy)
+    changed, count = re.subn(rf"(?m)^{name} = (\[$[^]]*\]|.*$)", f"{name} = {value}", policy)
     assert count == 1
     return changed
 

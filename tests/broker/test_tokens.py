@@ -61,7 +61,11 @@ def test_plain_pyjwt_verifies_a_logged_token(box):
 def test_simulated_and_failed_appraisals_are_refused_unless_asked_for(box):
     with refused("token.simulated"):
         keyvouch.verify_token(issue(box), **TERMS, profile=box.profile)
-    for fault, rule in (("debug", "snp.debug"), ("gpu-measurement", "nvidia.rim_mismatch")):
+    for fault, rule in (
+        ("debug", "snp.debug"),
+        ("wrong-vmpl", "snp.vmpl"),
+        ("gpu-measurement", "nvidia.rim_mismatch"),
+    ):
         token = issue(box, fault)
         with refused("token.failed", rule):
             check(box, token)
@@ -75,6 +79,13 @@ def test_no_token_is_signed_for_false_or_unchecked_evidence(box):
         issue(box, "wrong-report-data")
     with refused("nvidia.ocsp_missing", kind=keyvouch.RetryLater):
         issue(box, "missing-ocsp")
+
+
+def test_nothing_is_kept_under_roots_that_the_caller_names(box):
+    before = last_entry(box)
+    with refused("nvidia.revoked"):
+        issue(box, "revoked-gpu")
+    assert last_entry(box) == before
 
 
 def test_a_policy_binds_the_workload_and_cannot_loosen_the_baseline(box, fleet_policy):
@@ -95,7 +106,18 @@ def test_a_token_is_for_one_audience_and_one_nonce(box):
         check(box, token, audience="https://other.example.com")
     with refused("token.nonce"):
         check(box, token, nonce="another nonce")
-    for missing in ({"nonce": None}, {"nonce": ""}, {"nonce": "short"}, {"audience": None}):
+    with pytest.raises(keyvouch.InputError, match="policy is empty"):
+        check(box, token, policy="")
+    for absent in (None, "", "\udcff.a.a"):
+        with refused("token.malformed"):
+            check(box, absent)
+    for missing in (
+        {"audience": "\udcff"},
+        {"nonce": None},
+        {"nonce": ""},
+        {"nonce": "short"},
+        {"audience": None},
+    ):
         with pytest.raises(keyvouch.InputError, match="a token needs"):
             check(box, token, **missing)
 

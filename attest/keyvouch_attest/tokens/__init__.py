@@ -9,7 +9,7 @@ AFFIRMING, CONTRAINDICATED = "affirming", "contraindicated"
 LIFETIME_SECONDS = 300
 LEEWAY_SECONDS = 30
 
-_AUDIENCE_CHARACTERS = 512
+_AUDIENCE_BYTES = range(1, 513)
 _NONCE_BYTES = range(8, 89)  # what EAT allows in JSON
 
 
@@ -24,8 +24,16 @@ def policy_id(toml: str) -> str:
     return f"urn:keyvouch:policy:sha256:{sha256(text.encode()).hex()}"
 
 
-def check_terms(audience: str, nonce: str) -> None:
-    if not isinstance(audience, str) or not 1 <= len(audience) <= _AUDIENCE_CHARACTERS:
-        raise InputError(f"a token needs an audience of 1 to {_AUDIENCE_CHARACTERS} characters")
-    if not isinstance(nonce, str) or len(nonce.encode()) not in _NONCE_BYTES:
-        raise InputError(f"a token needs a nonce of {_NONCE_BYTES[0]} to {_NONCE_BYTES[-1]} bytes")
+def check_terms(audience: str, nonce: str, policy: str | None = None) -> None:
+    if _size(audience) not in _AUDIENCE_BYTES:
+        raise InputError(f"a token needs an audience of 1 to {_AUDIENCE_BYTES[-1]} bytes of text")
+    if _size(nonce) not in _NONCE_BYTES:
+        least, most = _NONCE_BYTES[0], _NONCE_BYTES[-1]
+        raise InputError(f"a token needs a nonce of {least} to {most} bytes of text")
+    # A truncated file must not turn the check off.
+    if policy is not None and not policy.strip():
+        raise InputError("the token's policy is empty")
+
+
+def _size(text: object) -> int:
+    return len(text.encode()) if isinstance(text, str) and text.isprintable() else 0

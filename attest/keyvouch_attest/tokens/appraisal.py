@@ -11,15 +11,18 @@ from keyvouch_attest import tokens, wire
 from keyvouch_attest.decision import Decision, authenticate
 from keyvouch_attest.errors import Denied, InputError, Reason
 from keyvouch_attest.evidence import Evidence
+from keyvouch_attest.intent import check_intent_size
 from keyvouch_attest.machine import VerifiedMachine
 from keyvouch_attest.policy import Appraisal, Policy, draft_policy
 from keyvouch_attest.state import State
+from keyvouch_attest.wants import Needs
 from keyvouch_proto.v1.evidence_pb2 import TokenIntent
 
 _MOST_SIMULATOR_ROOTS = 16
 
 
 def parse_intent(raw: bytes, state: State) -> TokenIntent:
+    check_intent_size(raw)
     intent = wire.parse(TokenIntent, raw)
     tokens.check_terms(intent.audience, intent.nonce)
     if len(intent.simulator_roots) > _MOST_SIMULATOR_ROOTS:
@@ -42,12 +45,17 @@ def decide(
     intent = parse_intent(raw, state)
     roots, request = frozenset(intent.simulator_roots), tokens.bound_bytes(raw)
     authentic = authenticate(request, evidence, state, roots, now=now, stored=stored)
+    if roots:  # Anyone can make up roots, so nothing under them is kept or fetched.
+        authentic = replace(authentic, collateral=(), needs=Needs())
     if (machine := authentic.machine) is None:
         return authentic
     # The machine chose the policy, so its waivers cannot excuse what the baseline refuses.
     appraisals = [_baseline(machine, now)]
     if intent.policy:
         appraisals.append(Policy.parse(intent.policy).appraise(machine, now))
+    elif vmpl := machine.cpu.claims().get("vmpl"):
+        message = "less privileged code made the report, and no policy allows that"
+        appraisals.append(Appraisal((Reason("snp.vmpl", message, str(vmpl), "0", "cpu"),)))
     both = Appraisal.of_all(appraisals)
     denials, pending = (tuple(dict.fromkeys(group)) for group in (both.denials, both.pending))
     return replace(authentic, appraisal=Appraisal(denials, pending))

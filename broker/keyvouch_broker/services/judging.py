@@ -17,6 +17,7 @@ class Judged:
     time_ms: int
     decision: Decision
     machine: VerifiedMachine
+    payer: str  # whose allowance an entry counts against
     recheck_revocations: Callable[[], None]
 
 
@@ -42,7 +43,9 @@ def judge(broker: Broker, decide: Callable[..., Decision], sender: str) -> Judge
         if state.intel_evaluation != evaluation:
             raise changed("a new evaluation number")
 
-    return Judged(time_ms, decision, decision.machine, recheck_revocations)
+    # A cloud provider's key and a masked chip name no machine, and must not all share one.
+    payer = decision.machine.cpu.identity or sender
+    return Judged(time_ms, decision, decision.machine, payer, recheck_revocations)
 
 
 def changed(what: str) -> RetryLater:

@@ -34,7 +34,9 @@ class MemberCalls:
         self._rotating = threading.Lock()
 
     async def call(self, rpc: str, data: bytes) -> SignedReply:
-        return await self._workers.run(lambda: self._answer(rpc, wire.parse(Request, data)))
+        return await self._workers.run(
+            lambda: self._answer(rpc, wire.parse(Request, data)), len(data)
+        )
 
     def _answer(self, rpc: str, request: Request) -> SignedReply:
         said = Authentic.verify(request.statement, broker=self._state.broker)
@@ -89,7 +91,10 @@ class MemberCalls:
                 end = min(body.start + min(body.count, _PAGE), self._ledger.checkpoint.size)
                 return Reply(entries=_page(store.entries(min(body.start, end), end)))
             case says.ReadObjects():
-                return Reply(objects=_page(store.objects(body.hashes[:_PAGE])))
+                try:
+                    return Reply(objects=_page(store.objects(body.hashes[:_PAGE])))
+                except VerificationError as error:
+                    raise Denied([Reason("log.object", str(error))]) from None
         raise NotImplementedError(said.type)
 
     def _command(

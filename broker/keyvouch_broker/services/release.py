@@ -46,7 +46,7 @@ class Release:
         )
 
     async def release_keys(self, data: bytes, sender: str) -> broker_pb2.Grant:
-        write, answer = await self._workers.run(lambda: self._judge(data, sender))
+        write, answer = await self._workers.run(lambda: self._judge(data, sender), len(data))
         # Log first: a crash may leave an entry without a release, but never the reverse.
         receipt = await asyncio.wrap_future(self._broker.writer.submit(write))
         if isinstance(answer, Denied):
@@ -64,7 +64,7 @@ class Release:
         judged = judge(self._broker, partial(decide, intent, evidence, state), sender)
         decision, machine = judged.decision, judged.machine
         denials = decision.appraisal.denials
-        if denials and not self._broker.refusals.denials.admit(machine.cpu.identity, len(data)):
+        if denials and not self._broker.refusals.denials.admit(judged.payer, len(data)):
             raise Denied(for_job(denials))
 
         def recheck() -> None:

@@ -25,7 +25,8 @@ class Tokens:
     async def get_token(self, data: bytes, sender: str) -> broker_pb2.Token:
         if self._signer is None:
             raise Denied([Reason("tokens.off", "this broker's attestation service is turned off")])
-        write, jwt = await self._workers.run(partial(self._judge, data, self._signer, sender))
+        work = partial(self._judge, data, self._signer, sender)
+        write, jwt = await self._workers.run(work, len(data))
         receipt = await asyncio.wrap_future(self._broker.writer.submit(write))
         return broker_pb2.Token(jwt=jwt, receipt=receipt)
 
@@ -39,7 +40,7 @@ class Tokens:
         decide = partial(appraisal.decide, request.intent, evidence, ledger.state)
         judged = judge(self._broker, decide, sender)
         machine, verdict = judged.machine, judged.decision.appraisal
-        if not self._broker.refusals.tokens.admit(machine.cpu.identity, len(data)):
+        if not self._broker.refusals.tokens.admit(judged.payer, len(data)):
             raise RetryLater([Reason("tokens.rate", "too many tokens were asked for lately")])
 
         version = ledger.state.token_key_version

@@ -12,16 +12,17 @@ T = TypeVar("T")
 
 _LONGEST_WAIT_SECONDS = 3
 _QUEUE_LIMIT = 1024
+_QUEUE_BYTES = 256 << 20
 
 
 class Workers:
     def __init__(self, name: str, threads: int) -> None:
         self._pool = ThreadPoolExecutor(threads, name)
-        self._queued = 0  # touched only on the event loop
+        self._queued = self._queued_bytes = 0  # touched only on the event loop
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[], T], request_bytes: int = 0) -> T:
         """Work that is cancelled while it waits never starts."""
-        if self._queued >= _QUEUE_LIMIT:
+        if self._queued >= _QUEUE_LIMIT or self._queued_bytes + request_bytes > _QUEUE_BYTES:
             raise _busy()
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
 
@@ -31,10 +32,12 @@ class Workers:
             return work()
 
         self._queued += 1
+        self._queued_bytes += request_bytes
         try:
             return await asyncio.wrap_future(self._pool.submit(run_unless_late))
         finally:
             self._queued -= 1
+            self._queued_bytes -= request_bytes
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

@@ -35,7 +35,7 @@ def token(
     issued = request_token(
         audience=audience,
         nonce=nonce,
-        policy=read_text(policy, limits.POLICY_BYTES, "policy") if policy else "",
+        policy=read_text(policy, limits.POLICY_BYTES, "policy") if policy else None,
         profile=profile,
         simulator=simulator,
         timeout=timeout,

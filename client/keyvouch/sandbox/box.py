@@ -121,7 +121,7 @@ class Sandbox:
     ) -> subprocess.CompletedProcess[str]:
         """Run the `keyvouch` command in this sandbox, and capture its output."""
         result = subprocess.run(
-            [sys.executable, "-m", "keyvouch", *arguments],
+            [sys.executable, "-P", "-m", "keyvouch", *arguments],
             env=os.environ | self.spoiled_environment(faults),
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -31,7 +31,7 @@ class MockGpus:
         for listener in select.select([] if self._rack else self._listeners, [], [], seconds)[0]:
             arguments = [str(self._directory), str(listener.fileno())]
             self._rack = subprocess.Popen(
-                [sys.executable, "-m", "keyvouch.mock_gpu", *arguments],
+                [sys.executable, "-P", "-m", "keyvouch.mock_gpu", *arguments],
                 stdin=subprocess.PIPE,  # its lifeline, which ends however this process does
                 stdout=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],

@@ -60,6 +60,7 @@ def _prepare_broker(folder: Folder) -> None:
     staging = folder.broker.with_suffix(".partial")
     shutil.rmtree(staging, ignore_errors=True)
     options = ["--operator", f"{folder.identity}.pub", "--listen", "127.0.0.1:0"]
+    options += ["--token-listen", "127.0.0.1:0"]
     command = [*supervisor.BROKER, "init", str(staging), "--accept-simulators", *options]
     with folder.broker_log.open("wb") as log:
         if subprocess.run(command, stdout=subprocess.DEVNULL, stderr=log).returncode:
@@ -68,7 +69,7 @@ def _prepare_broker(folder: Folder) -> None:
 
 
 def _start_broker(folder: Folder) -> None:
-    command = [sys.executable, "-m", supervisor.__name__, str(folder.directory)]
+    command = [sys.executable, "-P", "-m", supervisor.__name__, str(folder.directory)]
     with (
         locks.lock(folder.running) as running,
         folder.broker_log.open("ab") as log,

@@ -10,7 +10,7 @@ from keyvouch import locks
 from keyvouch.sandbox.folder import Folder
 from keyvouch.sandbox.gpus import MockGpus
 
-BROKER = (sys.executable, "-m", "keyvouch_broker")
+BROKER = (sys.executable, "-P", "-m", "keyvouch_broker")
 _POLL_SECONDS = 0.1
 
 

@@ -18,7 +18,7 @@ def request_token(
     *,
     audience: str,
     nonce: str,
-    policy: str = "",
+    policy: str | None = None,
     profile: StrPath | None = None,
     simulator: Machine | StrPath | None = None,
     timeout: float = 120,
@@ -27,9 +27,9 @@ def request_token(
 
     `nonce`, and `policy` in TOML if there is one, come from that party.
     """
-    tokens.check_terms(audience, nonce)
+    tokens.check_terms(audience, nonce, policy)
     machine = collection.find_machine(simulator)
-    terms = TokenIntent(audience=audience, nonce=nonce, policy=policy)
+    terms = TokenIntent(audience=audience, nonce=nonce, policy=policy or "")
     if isinstance(machine, sim.SimulatedMachine):
         terms.simulator_roots.extend(sorted(machine.roots))
     with closing(Connection(settings.load_profile(profile))) as connection:

@@ -29,7 +29,7 @@ def verify_token(
     *,
     audience: str,
     nonce: str,
-    policy: str = "",
+    policy: str | None = None,
     profile: StrPath | None = None,
     allow_simulated: bool = False,
     allow_failed: bool = False,
@@ -39,7 +39,7 @@ def verify_token(
     With `policy`, the machine must have been appraised under that TOML. Without it, a token says
     only that the machine is sound: compare its measurements yourself.
     """
-    tokens.check_terms(audience, nonce)
+    tokens.check_terms(audience, nonce, policy)
     claims = _decode(token, audience, settings.load_profile(profile))
     if claims["eat_profile"] != tokens.EAR_PROFILE:
         _deny("token.profile", "the token is of another kind", claims["eat_profile"])
@@ -63,8 +63,8 @@ def failures(claims: dict[str, Any]) -> list[Reason]:
 def _decode(token: str, audience: str, profile: Profile) -> dict[str, Any]:
     if profile.jwks_url is None:
         raise InputError("the profile has no jwks_url: that broker issues no tokens")
-    if len(token) > limits.REQUEST_BYTES:
-        _deny("token.malformed", "the token is too long")
+    if not isinstance(token, str) or not token.isascii() or len(token) > limits.REQUEST_BYTES:
+        _deny("token.malformed", "the token is missing, too long or not ASCII")
     token = token.strip()
     try:
         header = jwt.get_unverified_header(token)

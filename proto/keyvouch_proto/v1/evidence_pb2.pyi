@@ -169,10 +169,10 @@ class Evidence(_message.Message):
     CPU_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     BLOBS_FIELD_NUMBER: _builtins.int
+    cpu: _builtins.bytes
+    """Serialised Parts, so that a stranger's are counted and measured before they are parsed."""
     @_builtins.property
-    def cpu(self) -> Global___Evidence.Part: ...
-    @_builtins.property
-    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Evidence.Part]: ...
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def blobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """devices share most collateral, which is sent once"""
@@ -180,11 +180,11 @@ class Evidence(_message.Message):
     def __init__(
         self,
         *,
-        cpu: Global___Evidence.Part | None = ...,
-        devices: _abc.Iterable[Global___Evidence.Part] | None = ...,
+        cpu: _builtins.bytes = ...,
+        devices: _abc.Iterable[_builtins.bytes] | None = ...,
         blobs: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "cpu", b"cpu", "devices", b"devices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
