@@ -10,10 +10,11 @@ from keyvouch_attest.nvidia.ocsp import OCSP
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import clipped, parsing, refusal
 from keyvouch_attest.snp import sources as snp
+from keyvouch_attest.tdx import sources as tdx
 from keyvouch_attest.wants import Want
 
 # In the order that they can be checked: a chain before what it certifies.
-SOURCES = {source.kind: source for source in (*snp.SOURCES, *nvidia.SOURCES)}
+SOURCES = {source.kind: source for source in (*snp.SOURCES, *tdx.SOURCES, *nvidia.SOURCES)}
 
 _MOST_PERMANENT = 32
 _MOST_SLOTS, _LONGEST_SLOT, _MOST_ISSUERS, _LONGEST_ISSUER = 256, 512, 8, 16_384

@@ -15,9 +15,9 @@ WantId = tuple[str, str, tuple[str, ...]]
 class Want(NamedTuple):
     """One question for a vendor, with all that is needed to check the answer."""
 
-    kind: str  # the name of its `Source`
+    kind: str  # the name of its `Source`, and the start of its own slots' names
     name: str  # made of signed or restricted fields only, since it ends up in a URL
-    slots: tuple[str, ...]  # where its answer may be stored
+    slots: tuple[str, ...]  # where its answer, and any chain that comes with it, may be stored
     issuers: tuple[bytes, ...] = ()  # DER, root last, if the answer does not bring its own chain
     simulator_roots: frozenset[str] = frozenset()  # if any, no vendor is ever asked
 

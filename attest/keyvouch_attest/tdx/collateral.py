@@ -161,24 +161,25 @@ class Dossier:
         return document, signer
 
     def _candidates(
-        self, kind: type[D], file: str, slot: Callable[[int], str]
-    ) -> list[tuple[D, _Signer, bytes]]:
+        self, kind: type[D], file: str, slot: Callable[[int | None], str]
+    ) -> list[tuple[D, _Signer, bytes, str]]:
         if not self._signers:
             return []
-        brought = [(*self._read(kind, body), body) for body in self._brought.get(file, ())]
+        read = [(*self._read(kind, body), body) for body in self._brought.get(file, ())]
+        brought = [(*each, slot(each[0].evaluation)) for each in read]
         stored = []
-        for number in {self._least, *(document.evaluation for document, _, _ in brought)}:
-            for body in () if number is None else self._stored(slot(number)):
+        for place in dict.fromkeys((slot(self._least), *(each[3] for each in brought))):
+            for body in self._stored(place):
                 if body not in self._brought.get(file, ()):
                     with suppress(NotGenuine):
-                        stored.append((*self._read(kind, body), body))
+                        stored.append((*self._read(kind, body), body, place))
         return stored + brought
 
     def _choose(
         self,
         kind: type[D],
         file: str,
-        slot: Callable[[int], str],
+        slot: Callable[[int | None], str],
         levels: Callable[[D], Iterable[Level | None]],
     ) -> D | None:
         """The current document with the highest evaluation number, then the latest date."""
@@ -186,10 +187,10 @@ class Dossier:
         candidates = self._candidates(kind, file, slot)
         best = None
         for each in candidates:
-            document, signer, body = each
+            document, signer, body, place = each
             self._note_dates(document)
             if document.revokes and _is_revoked(levels, document):  # for good, however stale
-                item = _keep(slot, document, body, revokes=True)
+                item = _keep(place, document, body, revokes=True)
                 message = f"Intel's {kind.what} revokes this platform's firmware"
                 collateral = (item, _chain_of(signer, self._root))
                 raise NotGenuine([Reason("tdx.tcb_revoked", message)], collateral=collateral)
@@ -202,11 +203,11 @@ class Dossier:
             ):
                 best = each
         if best is None:
-            self.unchecked.append(self._lack(kind, [document for document, _, _ in candidates]))
+            self.unchecked.append(self._lack(kind, [each[0] for each in candidates]))
             return None
-        document, signer, body = best
+        document, signer, body, place = best
         self._rest_on((*signer.standing, _chain_of(signer, self._root)))
-        self.rests_on.append(_keep(slot, document, body, revokes=False))
+        self.rests_on.append(_keep(place, document, body, revokes=False))
         return document
 
     def _rest_on(self, items: Iterable[Collateral]) -> None:
@@ -235,10 +236,8 @@ def _chain_of(signer: _Signer, root: str) -> Collateral:
     return Collateral(slots.signer(root), signer.chain, validity.start, expires_at=validity.end)
 
 
-def _keep(slot: Callable[[int], str], each: Document, body: bytes, *, revokes: bool) -> Collateral:
-    return Collateral(
-        slot(each.evaluation), body, each.issued_at, revokes, revokes, each.expires_at
-    )
+def _keep(slot: str, each: Document, body: bytes, *, revokes: bool) -> Collateral:
+    return Collateral(slot, body, each.issued_at, revokes, revokes, each.expires_at)
 
 
 def _is_revoked(levels: Callable[[D], Iterable[Level | None]], document: D) -> bool:

@@ -1,7 +1,7 @@
 """Did Intel sign this quote, and what does it say of the firmware? A policy judges the guest."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from keyvouch_attest.errors import Reason
@@ -16,6 +16,7 @@ from keyvouch_attest.tdx.chain import PCK_ROLE, Pck, verify_pck
 from keyvouch_attest.tdx.layout import Attribute
 from keyvouch_attest.tdx.quote import Quote, parse_quote
 from keyvouch_attest.tdx.standing import standing_of
+from keyvouch_attest.tdx.wants import note_wants
 
 _QE_REPORT_DATA = layout.QE_FIELDS["report_data"]
 _ZEROS = bytes(32)
@@ -78,6 +79,9 @@ def verify_tdx(
     try:
         # 3. Nothing is revoked, and Intel knows this firmware.
         standing = standing_of(quote, pck, attachments, trust.intel_evaluation, inquiry)
+        if inquiry.needs is not None:
+            rules = [reason.rule for reason in standing.unchecked]
+            note_wants(pck, trust.intel_evaluation, rules, inquiry)
         # 4. The event log is this guest's.
         log = attachments.get(layout.CCEL_FILE)
         ccel = None if log is None else replay(log, quote)
@@ -88,7 +92,9 @@ def verify_tdx(
         identity=pck.ppid,
         nonce=quote.field("report_data"),
         simulator_roots=simulator_roots,
-        unchecked=standing.unchecked,
+        unchecked=tuple(
+            replace(each, message=each.message + inquiry.advice) for each in standing.unchecked
+        ),
         collateral=standing.collateral,
         quote=quote,
         pck=pck,

@@ -22,7 +22,7 @@ def read(broker: Broker, asked: says.ReadCollateral) -> Reply.Collateral:
     tasks = sorted(fetcher.agenda.tasks(), key=_place)
     start = bisect.bisect_right(tasks, asked.after, key=_place)
     tasks = tasks[start : start + _PAGE]
-    page = Reply.Collateral(intel_evaluation=broker.ledger.state.intel_evaluation)
+    page = Reply.Collateral(intel_evaluation=broker.ledger.state.intel_evaluation or 0)
     if asked.bodies:
         items = next(bundles.pages(holdings.item_of(fetcher, task.want) for task in tasks), [])
         tasks = tasks[: len(items)]

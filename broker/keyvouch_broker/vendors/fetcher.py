@@ -58,7 +58,13 @@ class Fetcher:
         self._loop.close()
 
     def held(self, want: Want) -> list[Collateral]:
-        return [item for slot in want.slots for item in self._cache.items(slot)]
+        own = (slot for slot in want.slots if slot.startswith(want.kind))
+        return [item for slot in own for item in self._cache.items(slot)]
+
+    def bodies(self, want: Want) -> tuple[bytes, ...]:
+        """All that another broker would need to take the item in."""
+        items = (item for slot in want.slots for item in self._cache.items(slot))
+        return tuple(item.body for item in items) if self.held(want) else ()
 
     def fetches(self, want: Want) -> bool:
         client = self._clients.get(SOURCES[want.kind].service)
@@ -83,14 +89,14 @@ class Fetcher:
         needs = Needs()
         try:
             collateral = admit(want, body, replace(self._trust(), needs=needs))
-            known = [item.body for item in self.held(want)]
+            known = [self._cache.items(slot) for slot in want.slots]
             if proven:
                 self._keep(collateral)
             else:
                 self._cache.offer(collateral)
         finally:
             self.note(needs)
-        return known != [item.body for item in self.held(want)]
+        return known != [self._cache.items(slot) for slot in want.slots]
 
     def explain(self, needs: Needs, credence: Credence) -> list[Reason]:
         """For a job: what became of each item that it waits for."""

@@ -13,7 +13,7 @@ from keyvouch_proto.v1.collateral_pb2 import CollateralStatus
 
 
 def item_of(fetcher: Fetcher, want: Want) -> Item:
-    return Item(want, tuple(each.body for each in fetcher.held(want)))
+    return Item(want, fetcher.bodies(want))
 
 
 def statuses(fetcher: Fetcher, tasks: Iterable[Task], now: datetime) -> list[CollateralStatus]:

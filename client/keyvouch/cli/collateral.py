@@ -83,7 +83,7 @@ def fetch(
         complete=bytes(complete) if complete else b"",
         config=bytes(config) if config else b"",
         simulator_roots=simulator_roots(simulator),
-        intel_evaluation=intel_evaluation,
+        intel_evaluation=intel_evaluation or 0,
         patience_seconds=patience,
     )
     # The broker's own fetcher, which this package may not import.
