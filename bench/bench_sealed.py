@@ -88,8 +88,12 @@ def touch(model):
 
 
 def plain_read(path):
-    """The floor: the same threads fill the same kind of fresh, huge-page memory."""
-    target = np.empty(path.stat().st_size, np.uint8).data
+    """The floor: the same threads fill the same kind of fresh, huge-page memory.
+
+    Give it the sealed file itself: how a file lies in the page cache changes the cost of a read.
+    """
+    array = np.empty(path.stat().st_size // 4, np.uint32)
+    target = array.view(np.uint8).data
     with path.open("rb") as file:
 
         def read(batch):
@@ -97,6 +101,7 @@ def plain_read(path):
                 os.preadv(file.fileno(), [target[start : start + MIB]], start)
 
         in_batches(range(0, len(target), MIB), read)
+    return {"all": array}
 
 
 def rate(work, times, name, label, target=""):
@@ -141,12 +146,11 @@ def large_model(job, peer, home):
 
     job.save_safetensors(model, home / "ours")
     peer("save-and-sync", home / "peer")
-    save_file(model, home / "plain")
     os.sync()
     loaders = {
         "ours": lambda: touch(job.load_safetensors(home / "ours")),
         "peer": lambda: peer("load", home / "peer"),
-        "floor": lambda: plain_read(home / "plain"),
+        "floor": lambda: touch(plain_read(home / "ours")),
     }
     medians(1, **loaders)  # fills the page cache
     load = medians(9, **loaders)
