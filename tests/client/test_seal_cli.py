@@ -82,6 +82,7 @@ def assert_refused(home, command, code, cause, **options):
         ("seal model out --key acme/gpt2@x", 2, "no valid version"),
         ("seal model out --key ../gpt2", 2, "not a key name"),
         ("seal absent out --key acme/gpt2", 2, "absent: No such file"),  # before any broker
+        ("seal model/config.json new/ --to me.pub", 2, "new/ is a folder"),
         ("seal model out --to me", 2, "it is the private one"),
         ("seal model model.sealed --to me.pub", 2, "--force"),
         ("inspect model/config.json", 2, "not a sealed file"),

@@ -242,6 +242,23 @@ def test_seal_loses_nothing_at_its_destination(home, src, dst, overwrite, cause)
     assert snapshot(home) == before
 
 
+def test_a_missing_source_is_named_before_the_destination():
+    with pytest.raises(FileNotFoundError, match="absent"):
+        seal("absent", "sealed", keys=unreachable_keys())
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_the_current_folder_and_a_mount_point_are_not_replaced(home, monkeypatch, overwrite):
+    monkeypatch.chdir(plant(home / "here", {}))
+    ram = plant(home / "ram", {})
+    monkeypatch.setattr(type(ram), "is_mount", lambda path: path == ram)  # mounting needs root
+    for dst, cause in [(".", "the current folder"), (ram, "a mount point")]:
+        with pytest.raises(InputError, match=cause):
+            unseal(home / "sealed", dst, keys=unreachable_keys(), overwrite=overwrite)
+    unseal(home / "sealed", "out", keys=[MODEL], overwrite=overwrite)
+    assert snapshot(home / "here/out") == snapshot(home / "plain")
+
+
 def test_overwrite_replaces_only_an_earlier_result(home):
     plant(home / "plain", {"a.bin": b"newer"})
     info = seal("plain", "sealed", keys=[MODEL], overwrite=True)

@@ -235,6 +235,7 @@ def test_bad_paths_and_modes(job, tmp_path):
         ("plain/below", "wb", NotADirectoryError, "plain/below"),
         (".", "wb", InputError, "is a folder"),
         ("nul\0", "rb", InputError, "not a valid path"),
+        ("\ud800", "rb", InputError, "not a valid path"),
         ("keyvouch.manifest", "wb", InputError, "name is kept"),
         ("plain", "ab", InputError, "mode"),
         ("plain", "r+b", InputError, "mode"),

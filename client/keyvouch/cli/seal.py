@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from keyvouch_attest.keys import Key, KeyId
 
 SealedSource = Annotated[Path, typer.Argument(metavar="SRC", help="A sealed file or directory.")]
-Destination = Annotated[Path, typer.Argument(metavar="DST", help="The file or folder to make.")]
+# Not a Path, which would drop the slash that marks a folder.
+Destination = Annotated[str, typer.Argument(metavar="DST", help="The file or folder to make.")]
 ForceFlag = Annotated[
     bool, typer.Option("--force", help="Replace DST, unless it is a folder with unrelated files.")
 ]

@@ -1,6 +1,7 @@
 """Sealing and unsealing whole files and directories."""
 
 import os
+import stat
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -47,7 +48,7 @@ def seal(
     `keys` is first iterated once the paths have passed their checks, so it may fetch lazily.
     """
     path, name = tree.absolute(src), os.fspath(src)
-    is_folder = Path(path).is_dir()
+    is_folder = stat.S_ISDIR(os.stat(name).st_mode)  # noqa: PTH116
     target = _destination(path, dst, is_folder=is_folder, overwrite=overwrite)
     if not is_folder:
         with Source(path, name) as source, StagedFile(target, PUBLIC) as output:
@@ -182,13 +183,24 @@ def _destination(source: str, dst: StrPath, *, is_folder: bool, overwrite: bool)
     tree.check_writable(path, name)
     if not is_folder:
         tree.check_replaceable_by_file(path, name)
+    if real_source.is_relative_to(real_target):
+        raise InputError(f"cannot replace {name}: the source is inside it")
+    if target.is_dir():
+        _check_movable(target, name)
     if not overwrite:
         refuse_existing(target)
     elif is_folder and (target.is_symlink() or (target.exists() and not target.is_dir())):
         raise InputError(f"cannot replace {name} with a folder: it is a file or a symlink")
-    elif real_source.is_relative_to(real_target):
-        raise InputError(f"cannot replace {name}: the source is inside it")
     return target
+
+
+def _check_movable(folder: Path, name: str) -> None:
+    # Output is staged beside its destination: for a RAM disk's root, that is on the disk.
+    if folder.is_mount():
+        raise InputError(f"cannot replace {name}: it is a mount point, so give a path in it")
+    # The user's shell would stay behind in the deleted folder, and see none of the result.
+    if folder.samefile(os.curdir):
+        raise InputError(f"cannot replace {name}: it is the current folder, so give a path in it")
 
 
 def _check_holds_only(target: Path, is_replaceable: Callable[[str], bool], otherwise: str) -> None:

@@ -28,7 +28,10 @@ class Place:
 
 def absolute(path: StrPath) -> str:
     """Keep symlinks, except before a "..", where dropping a part would name another file."""
-    text = os.fsdecode(path)
+    try:
+        text = os.fsdecode(os.fsencode(path))
+    except UnicodeEncodeError:
+        raise InputError(f"{path!r} is not a valid path") from None
     if not text or "\0" in text:
         raise InputError(f"{text!r} is not a valid path")
     before, dots, after = f"/{text}/".rpartition("/../")
@@ -71,7 +74,7 @@ def check_writable(path: str, name: str, known_roots: Container[str] = ()) -> No
 
 
 def check_replaceable_by_file(path: str, name: str) -> None:
-    if os.path.isdir(path):
+    if os.fsdecode(name).endswith("/") or os.path.isdir(path):
         raise InputError(f"{name} is a folder: give the name of the file to write")
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"cannot write {name}: it is not a regular file")
