@@ -41,6 +41,7 @@ class Intent:
     challenge: bytes
     keys: tuple[str, ...]
     other_brokers: frozenset[str]  # fingerprints
+    renews: int = 0
 
     @classmethod
     def parse(cls, raw: bytes, *, broker: bytes) -> Self:
@@ -63,4 +64,5 @@ class Intent:
         if ours is None:
             raise Denied([Reason("intent.broker", "the intent is for another broker")])
         others = frozenset(map(fingerprint_of, asks))
-        return cls(raw, intent.recipient, intent.job, ours.challenge, tuple(ours.keys), others)
+        keys = tuple(ours.keys)
+        return cls(raw, intent.recipient, intent.job, ours.challenge, keys, others, ours.renews)

@@ -100,6 +100,7 @@ class Release:
             outcome=objects.add_message(outcome),
             machine=machine.cpu.identity,
             job=intent.job,
+            renews=intent.renews,
             rules_version=RULES_VERSION,
         )
         if not appraisal.passed:

@@ -31,9 +31,12 @@ class Intent(_message.Message):
         BROKER_FIELD_NUMBER: _builtins.int
         CHALLENGE_FIELD_NUMBER: _builtins.int
         KEYS_FIELD_NUMBER: _builtins.int
+        RENEWS_FIELD_NUMBER: _builtins.int
         broker: _builtins.bytes
         """its Ed25519 public key"""
         challenge: _builtins.bytes
+        renews: _builtins.int
+        """the log index of the release that began the lease; 0 in that release"""
         @_builtins.property
         def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
         def __init__(
@@ -42,10 +45,11 @@ class Intent(_message.Message):
             broker: _builtins.bytes = ...,
             challenge: _builtins.bytes = ...,
             keys: _abc.Iterable[_builtins.str] | None = ...,
+            renews: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["broker", b"broker", "challenge", b"challenge", "keys", b"keys"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["broker", b"broker", "challenge", b"challenge", "keys", b"keys", "renews", b"renews"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

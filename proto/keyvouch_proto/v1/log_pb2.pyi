@@ -114,6 +114,7 @@ class Entry(_message.Message):
         MACHINE_FIELD_NUMBER: _builtins.int
         JOB_FIELD_NUMBER: _builtins.int
         RULES_VERSION_FIELD_NUMBER: _builtins.int
+        RENEWS_FIELD_NUMBER: _builtins.int
         released: _builtins.bool
         simulated: _builtins.bool
         intent: _builtins.bytes
@@ -128,6 +129,8 @@ class Entry(_message.Message):
         """the CPU's hardware id, if it has one"""
         job: _builtins.str
         rules_version: _builtins.int
+        renews: _builtins.int
+        """as the intent says; a renewal is judged like any other request"""
         def __init__(
             self,
             *,
@@ -140,10 +143,11 @@ class Entry(_message.Message):
             machine: _builtins.str = ...,
             job: _builtins.str = ...,
             rules_version: _builtins.int = ...,
+            renews: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["evidence", b"evidence", "intent", b"intent", "job", b"job", "machine", b"machine", "outcome", b"outcome", "released", b"released", "rules_version", b"rules_version", "simulated", b"simulated", "wrapped_keys", b"wrapped_keys"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["evidence", b"evidence", "intent", b"intent", "job", b"job", "machine", b"machine", "outcome", b"outcome", "released", b"released", "renews", b"renews", "rules_version", b"rules_version", "simulated", b"simulated", "wrapped_keys", b"wrapped_keys"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
