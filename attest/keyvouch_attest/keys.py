@@ -25,8 +25,12 @@ class Key:
     test: bool
     secret: bytes = field(repr=False)
 
+    def check_usable(self) -> None:
+        """Called before each use, also of what was derived. A job's key raises past its lease."""
+
     def derive(self, label: str, *fields: bytes | str | int) -> bytes:
         """A secret for one purpose. The key itself is used for nothing else."""
+        self.check_usable()
         context = frame(label, self.id.broker, self.id.name, self.id.version, self.test, *fields)
         return hmac.digest(self.secret, context, "sha256")
 

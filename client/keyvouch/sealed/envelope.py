@@ -52,7 +52,8 @@ class Envelope:
     def open_with_keys(self, held: dict[KeyId, Key], name: str) -> FileKey:
         if lacking := [key for key in self.keys if key not in held]:
             raise Denied(_lacks(key, held, name) for key in lacking)
-        return self._checked(_combine([held[key] for key in self.keys], self.message.salt), name)
+        keys = [held[key] for key in self.keys]
+        return self._checked(FileKey(_combine(keys, self.message.salt), keys), name)
 
     def open_as(self, identity: Identity | None, name: str) -> FileKey:
         mine = identity.public.fingerprint if identity else "no identity"
@@ -64,10 +65,9 @@ class Envelope:
             secret = identity.recipient.unwrap(wrapped, context=_context(self.message.salt))
         except KeyvouchError:
             raise altered_header(name) from None
-        return self._checked(secret, name)
+        return self._checked(FileKey(secret), name)
 
-    def _checked(self, secret: bytes, name: str) -> FileKey:
-        key = FileKey(secret)
+    def _checked(self, key: FileKey, name: str) -> FileKey:
         if not key.made(self.header.raw):
             raise altered_header(name)
         return key
@@ -103,7 +103,7 @@ def new_envelope(
     for fingerprint, reader in readers.items():
         wrapped = hpke.wrap(secret, to=reader.hpke_key, context=_context(salt))
         message.recipients.add(fingerprint=fingerprint, wrapped_key=wrapped)
-    body, file_key = message.SerializeToString(), FileKey(secret)
+    body, file_key = message.SerializeToString(), FileKey(secret, keys)
     header = Header(kind, body, file_key.header(preamble(kind, body)))
     return Envelope(header, message, tuple(key.id for key in keys)), file_key
 

@@ -4,12 +4,14 @@ import enum
 import hmac
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from keyvouch.sealed import stream
 from keyvouch_attest import limits
 from keyvouch_attest.errors import InputError, VerificationError
 from keyvouch_attest.framing import frame, sha256
+from keyvouch_attest.keys import Key
 
 MAGIC = b"\x89KVSEAL\n"
 VERSION = 1
@@ -81,7 +83,9 @@ def altered_header(name: str) -> VerificationError:
 class FileKey:
     """The secret behind one sealed file, or one whole directory. It is fresh for each sealing."""
 
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, secret: bytes, parents: Sequence[Key] = ()) -> None:
+        """It can be used only for as long as the `parents` that it was derived from."""
+        self._parents = parents
         self._mac_key = hmac.digest(secret, frame("sealed header key"), "sha256")
         self._stream_key = hmac.digest(secret, frame("sealed stream key"), "sha256")
 
@@ -94,4 +98,8 @@ class FileKey:
         return hmac.compare_digest(header, self.header(header[:-_MAC_BYTES], path))
 
     def cipher(self, header: bytes, stream_header: bytes | None = None) -> stream.Cipher:
-        return stream.Cipher(self._stream_key, sha256(header), stream_header)
+        return stream.Cipher(self._stream_key, sha256(header), stream_header, self.check_usable)
+
+    def check_usable(self) -> None:
+        for parent in self._parents:
+            parent.check_usable()

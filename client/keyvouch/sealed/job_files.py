@@ -2,6 +2,7 @@
 
 # ruff: noqa: A002 (`id` is the name that users see)
 
+import copy
 import io
 import os
 import weakref
@@ -22,6 +23,8 @@ from keyvouch.sealed.writer import Writer
 from keyvouch_attest.errors import InputError, VerificationError
 from keyvouch_attest.files import PUBLIC
 from keyvouch_attest.keys import Key, KeyId
+
+_READS = ("read", "read1", "readinto", "readinto1", "readline", "readlines", "peek", "seek")
 
 
 class _Wanted(NamedTuple):
@@ -57,13 +60,23 @@ class SealedFiles:
 
     def close(self) -> None:
         """Drop the keys. Open readers are closed, and unfinished writes are abandoned."""
+        self._drop_keys()
+
+    def _drop_keys(self, why: Exception | None = None) -> None:
+        """`why` is what open files raise from then on."""
         self.__keys = None
         self.__directories.clear()
         for file in list(self.__open_files):
             if isinstance(file, Writer):
-                file.abandon("the job was closed first")
-            else:
-                file.close()
+                file.abandon(str(why or "the job was closed first"))
+                continue
+            if why:
+                vars(file).update(dict.fromkeys(_READS, partial(_refuse, why)))
+            file.close()
+
+    def _leased_keys(self) -> dict[KeyId, Key] | None:
+        """The keys as they stand now, where they change over time."""
+        return None
 
     @overload
     def open(
@@ -109,7 +122,8 @@ class SealedFiles:
         else:
             file = self.__write(path)
         self.__open_files.add(file)
-        return file if "b" in mode else io.TextIOWrapper(file, encoding="utf-8")
+        encoding = "utf-8-sig" if "r" in mode else "utf-8"
+        return file if "b" in mode else io.TextIOWrapper(file, encoding=encoding)
 
     def load_safetensors(
         self,
@@ -149,6 +163,8 @@ class SealedFiles:
             save(tensors, file, metadata)
 
     def __held(self) -> dict[KeyId, Key]:
+        if (leased := self._leased_keys()) is not None:
+            return leased
         if self.__keys is None:
             raise InputError("the job is closed and its keys are gone: use it inside its `with`")
         return self.__keys
@@ -219,3 +235,7 @@ class SealedFiles:
         tree.check_replaceable_by_file(path, name)
         envelope, key = new_envelope(Kind.FILE, keys, simulated=self.__simulated)
         return Writer(StagedFile(Path(path), PUBLIC), envelope.header.raw, key)
+
+
+def _refuse(why: Exception, *_: object) -> NoReturn:
+    raise copy.copy(why)

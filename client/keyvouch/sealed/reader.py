@@ -110,4 +110,5 @@ class _RawReader(io.RawIOBase):
             raise copy.copy(self._failure)
         if self._plaintext is None:
             raise ValueError("I/O operation on closed file")
+        self._plaintext.check_usable()
         return self._plaintext

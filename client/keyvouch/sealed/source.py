@@ -102,6 +102,7 @@ class Plaintext:
         if len(stream_header) != stream.HEADER_BYTES or stream_header[0] != stream.HEADER_BYTES:
             raise source.damaged()
         self._cipher = key.cipher(header, stream_header)
+        self.check_usable = key.check_usable
         # Only the last segment says that it is the last, and so vouches for the size.
         self.tail = self.segment(self.last)
 

@@ -1,7 +1,7 @@
 """Tink's AES256_GCM_HKDF_1MB stream: its geometry, and one segment's encryption."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from cryptography.exceptions import InvalidTag
@@ -58,7 +58,14 @@ def scratch() -> Iterator[memoryview]:
 class Cipher:
     """The cipher of one stream, which is a fresh stream unless `header` is given."""
 
-    def __init__(self, key: bytes, associated_data: bytes, header: bytes | None = None) -> None:
+    def __init__(
+        self,
+        key: bytes,
+        associated_data: bytes,
+        header: bytes | None = None,
+        check_usable: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.check_usable = check_usable
         self.header = header or bytes([HEADER_BYTES]) + os.urandom(HEADER_BYTES - 1)
         salt, self._prefix = self.header[1 : 1 + _KEY_BYTES], self.header[1 + _KEY_BYTES :]
         self._aead = AESGCM(HKDF(_SHA256, _KEY_BYTES, salt, associated_data).derive(key))
@@ -84,4 +91,5 @@ class Cipher:
             raise
 
     def _nonce(self, index: int, last: bool) -> bytes:
+        self.check_usable()
         return self._prefix + index.to_bytes(4) + (b"\x01" if last else b"\x00")
