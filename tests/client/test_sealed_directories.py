@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from keyvouch.sealed import inspect, seal, unseal
+from keyvouch.sealed import inspect, manifest, seal, unseal
 from keyvouch_attest import limits
 from keyvouch_attest.errors import Denied, InputError, VerificationError
 from keyvouch_attest.identity import Identity
@@ -213,6 +213,19 @@ def test_what_cannot_be_sealed_is_named(home, make, cause):
     with pytest.raises(InputError, match=f"cannot seal plain/sub/.*{cause}"):
         seal("plain", "out", keys=unreachable_keys())
     assert not (home / "out").exists()
+
+
+def test_a_manifest_is_counted_before_it_is_parsed(home, monkeypatch):
+    plant(home / "plain", {"n" * 200: b"a length of two bytes"})
+    seal("plain", "four", keys=[MODEL])
+    monkeypatch.setattr(limits, "FILES_PER_DIRECTORY", 4)
+    assert unseal("four", "control", keys=[MODEL]).files == 4
+    monkeypatch.setattr(limits, "FILES_PER_DIRECTORY", 3)
+    monkeypatch.setattr(manifest, "SealedManifest", None)
+    with pytest.raises(VerificationError, match="lists over 3 entries"):
+        unseal("four", "out", keys=[MODEL])
+    with pytest.raises(VerificationError, match="garbled"):  # a file's tag, spelt in two bytes
+        manifest.Manifest.from_bytes(b"\x92\x00\x00", MANIFEST)
 
 
 def test_too_many_files_are_refused(monkeypatch):
