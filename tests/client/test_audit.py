@@ -1,5 +1,6 @@
 import os
 import random
+import resource
 import shutil
 
 import pytest
@@ -391,6 +392,17 @@ def test_an_export_stopped_at_any_write_keeps_the_last_one_and_resumes(
         assert contents(directory) == contents(pristine)
     assert sizes == {300, 600}
     assert stop < 99
+
+
+def test_a_full_disk_is_blamed_on_a_file(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, before[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large.*log/tile/entries/000"):
+            audit.export(LOG, tmp_path / "log")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert audit.export(LOG, tmp_path / "log").size == 600
 
 
 def test_a_resumed_export_fetches_nothing_twice(pristine, tmp_path):

@@ -155,8 +155,12 @@ class Folder:
             if not (directory := self.root / parent).exists():
                 directory.mkdir()
                 files.sync_directory(directory.parent)
-        with files.atomic_writer(path) as file:
-            yield file
+        try:
+            with files.atomic_writer(path) as file:
+                yield file
+        except OSError as error:
+            error.filename = error.filename or os.fspath(path)  # a failed write names no file
+            raise
 
     def write(self, name: str, data: bytes) -> None:
         with self.writer(name) as file:
