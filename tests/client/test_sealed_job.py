@@ -223,6 +223,11 @@ def test_a_file_that_changes_under_a_reader_fails_it_for_good(job, tmp_path, fau
                 again()
 
 
+def test_text_saved_on_windows_reads_as_the_clean_file_does(job, tmp_path):
+    with job.open(write(job, tmp_path / "text", b"\xef\xbb\xbfa\r\nb\r\n"), "r") as file:
+        assert file.read() == "a\nb\n"
+
+
 def test_bad_paths_and_modes(job, tmp_path):
     os.mkfifo(tmp_path / "fifo")
     plant(tmp_path, {"plain": b"plain text, not sealed", "empty": b""})
