@@ -122,8 +122,10 @@ class Agenda:
                 return
             if problem:
                 due = now + max(rest, back_off(first, task.failures, doublings=_REFRESH_DOUBLINGS))
-            else:
-                due = max(now + first, self._half_life(task))
+            elif (half_life := self._half_life(task)) > now:
+                due = max(now + first, half_life)
+            else:  # an old revocation still counts, and no answer replaces it
+                due = now + jittered(first * (1 << _REFRESH_DOUBLINGS))
             self._queue(task, due, urgent=False)
 
     def find(self, want: Want) -> Task | None:

@@ -1,0 +1,36 @@
+import shutil
+from contextlib import closing
+
+import pytest
+
+from keyvouch_attest.sim import SimulatedMachine
+from tests.collateral.mocks import Vendors
+from tests.collateral.sites import Site, fleet_policy, guest_of
+
+
+@pytest.fixture(scope="session")
+def machine(tmp_path_factory):
+    return SimulatedMachine.create(tmp_path_factory.mktemp("simulator"), gpus=2)
+
+
+@pytest.fixture
+def vendors():
+    with closing(Vendors()) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def _empty_site(tmp_path_factory, machine):
+    site = Site(tmp_path_factory.mktemp("template") / "broker").init("--accept-simulators")
+    with site, site.member() as owner:
+        site.admit_dev()
+        for tee in ("snp", "tdx"):
+            owner.create_key(f"dev/{tee}", test=True)
+            owner.set_policy(f"dev/{tee}", fleet_policy(guest_of(machine, tee)))
+    return site.directory
+
+
+@pytest.fixture
+def site(_empty_site, tmp_path):
+    """A stopped broker that holds no collateral, with the keys dev/snp and dev/tdx."""
+    return Site(shutil.copytree(_empty_site, tmp_path / "broker"))
