@@ -1,34 +1,34 @@
 """The job's side of a key release."""
 
-import os
+import weakref
 from collections.abc import Sequence
-from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from keyvouch import collection, settings
-from keyvouch.connection import Connection
-from keyvouch.gpu.attested import Attestation, Gpus
-from keyvouch.grants import Granted, open_grant
+from keyvouch import settings
+from keyvouch.gpu.attested import Gpus
+from keyvouch.lease import DEFAULT_GRACE, LeaseEnded, check_seconds, clock
+from keyvouch.lease.holder import Lease, OnStop
+from keyvouch.lease.term import Term
 from keyvouch.sealed import SealedFiles
 from keyvouch.settings import StrPath
-from keyvouch_attest import files, hpke, messages, names
+from keyvouch_attest import files, names
+from keyvouch_attest.errors import InputError
 from keyvouch_attest.evidence import Machine
-from keyvouch_attest.framing import sha256
-from keyvouch_proto.v1.broker_pb2 import EvidenceRequest, Grant
-from keyvouch_proto.v1.evidence_pb2 import Intent
+from keyvouch_attest.keys import Key, KeyId
 
 
 class Job(SealedFiles):
-    """An attested job. It holds its keys until it is closed, and never hands them out."""
+    """An attested job. It holds its keys until it is closed or its lease ends."""
 
-    def __init__(self, granted: Granted, attestation: Attestation) -> None:
-        self.simulated = granted.entry.decision.simulated
-        super().__init__(granted.keys, simulated=self.simulated)
-        self.keys = tuple(str(key.id) for key in granted.keys)
-        self.log_index = attestation.receipt.index
-        self.gpus = Gpus(attestation, self, simulated=self.simulated)
-        self._receipt = attestation.receipt
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        self.simulated = lease.term.simulated
+        super().__init__((), simulated=self.simulated)
+        self.gpus = Gpus(lease, self)
+        lease.observers.append(partial(_follow, weakref.ref(self)))
+        lease.start()
 
     def __repr__(self) -> str:
         return f"Job(keys={self.keys}, simulated={self.simulated})"
@@ -39,55 +39,81 @@ class Job(SealedFiles):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Each version that it was last given, as name@version."""
+        return self._lease.term.names
+
+    @property
+    def log_index(self) -> int:
+        """The entry of the latest release or renewal."""
+        return self._lease.term.attestation.receipt.index
+
+    @property
+    def stopping(self) -> LeaseEnded | None:
+        """Why the lease has ended, once it has."""
+        return self._lease.ended
+
     def close(self) -> None:
-        """Drop the keys, close open files, and end the channels to the GPUs."""
+        """Stop renewing, drop the keys, close open files, and end the channels to the GPUs."""
+        self._lease.close()
         super().close()
         self.gpus.close()
 
     def save_receipt(self, path: StrPath) -> None:
-        """Keep the proof that this release was logged, for `keyvouch audit verify --receipt`."""
-        files.write_atomically(Path(path), self._receipt.SerializeToString())
+        """Keep the proof of the latest entry, for `keyvouch audit verify --receipt`."""
+        files.write_atomically(Path(path), self._lease.term.attestation.receipt.SerializeToString())
+
+    def _leased_keys(self) -> dict[KeyId, Key]:
+        return self._lease.usable_keys()
+
+
+def _follow(reference: "weakref.ref[Job]", term: Term) -> None:
+    if (job := reference()) is None:
+        return
+    job.gpus.follow(term)
+    if clock.now() >= term.keys_until:
+        job.gpus.close()
+        job._drop_keys(LeaseEnded(term.reasons))
 
 
 def attest(
-    keys: Sequence[str],
+    keys: Sequence[str] | None = None,
     *,
     label: str = "",
+    on_stop: OnStop | None = None,
+    grace: float | None = None,
     profile: StrPath | None = None,
     simulator: Machine | StrPath | None = None,
     timeout: float = 120,
 ) -> Job:
-    """Prove this machine to the broker, and receive all of `keys` or none.
+    """Prove this machine to the broker, receive all of `keys` or none, and keep renewing them.
+
+    Under `keyvouch run`, the run's keys cost no release, and are the default.
 
     `label` names the job in the log. `Denied` lists every failed rule. A broker that is
     unreachable or busy is tried again for `timeout` seconds, and then `RetryLater` is raised.
+
+    When the lease ends, `on_stop` is called with the reason, on a thread of its own, and the keys
+    last `grace` seconds more: by default 60 with `on_stop`, and otherwise none.
     """
-    wanted = names.check_key_names(list(dict.fromkeys([keys] if isinstance(keys, str) else keys)))
-    machine = collection.find_machine(simulator)
-    # Closed at once: gRPC's threads and sockets do not survive the forks of a training job.
-    with closing(Connection(settings.load_profile(profile))) as connection:
-        home = Path(profile or os.environ[settings.PROFILE]).absolute().parent
-        return connection.retrying(
-            lambda: _exchange(connection, machine, wanted, label, home), timeout
-        )
+    check_seconds("grace", grace)
+    if on_stop is not None and not callable(on_stop):
+        raise InputError("on_stop must be a function that takes the reason")
+    if keys is not None:
+        keys = names.check_key_names(list(dict.fromkeys([keys] if isinstance(keys, str) else keys)))
+    if simulator is None and (address := settings.run_socket()):
+        from keyvouch.lease.follower import Follower
 
+        follower = Follower(keys, grace)
+        if lease := follower.begin(address, settings.named_profile(profile), timeout, on_stop):
+            return Job(lease)
+    if keys is None:
+        raise InputError("name the keys, as in attest(['acme/gpt2']), or use `keyvouch run`")
 
-def _exchange(
-    connection: Connection, machine: Machine, keys: Sequence[str], label: str, home: Path
-) -> Job:
-    challenge, _ = connection.challenge()
-    recipient = hpke.Recipient.generate()
-    ask = Intent.Ask(broker=connection.signing_key, challenge=challenge, keys=keys)
-    intent = Intent(recipient=recipient.public_key, job=label, asks=[ask]).SerializeToString()
-    collected = collection.collect(machine, intent)
-    evidence = messages.encode_evidence(collected)
-    grant = connection.call("ReleaseKeys", EvidenceRequest(intent=intent, evidence=evidence), Grant)
-    granted = open_grant(
-        grant,
-        broker=connection.log_key,
-        request_hash=sha256(intent),
-        names=keys,
-        recipient=recipient,
-    )
-    machine.admit_work()
-    return Job(granted, Attestation(machine, intent, collected.devices, grant.receipt, home))
+    from keyvouch.lease.renewer import Renewer
+
+    if grace is None:
+        grace = DEFAULT_GRACE if on_stop else 0
+    renewer = Renewer(keys, label=label, profile=profile, simulator=simulator, grace=grace)
+    return Job(renewer.begin(timeout, on_stop))

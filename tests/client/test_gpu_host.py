@@ -217,10 +217,11 @@ def test_the_device_takes_no_work_before_it_is_attested(keyvouch_session):
 )
 def test_the_device_checks_the_proof_of_its_attestation(keyvouch_session, key, fields, reason):
     with keyvouch_session.attest([key]) as job, keyvouch_session.attest([key]) as other:
-        theirs = {field: getattr(other.gpus._attestation, field) for field in fields}
-        job.gpus._attestation = dataclasses.replace(job.gpus._attestation, **theirs)
+        theirs = {field: getattr(other._lease.term.attestation, field) for field in fields}
+        proof = dataclasses.replace(job._lease.term.attestation, **theirs)
+        job._lease.update(lambda term: dataclasses.replace(term, attestation=proof))
         if not fields:
-            job.gpus._attestation.receipt.index += 1
+            proof.receipt.index += 1
         with pytest.raises(GpuNotAttested, match=reason):
             job.gpus[0]
         other.gpus[0].status()

@@ -3,43 +3,34 @@
 import os
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
-from pathlib import Path
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, overload
 
-from keyvouch.gpu.errors import ChannelClosed, NoMockGpu
+from keyvouch.gpu.errors import ChannelClosed, GpuLost, GpuNotAttested, NoMockGpu
+from keyvouch.lease.holder import Lease
+from keyvouch.lease.term import Attestation, Term
 from keyvouch.sealed import SealedFiles
-from keyvouch_attest import sim
-from keyvouch_attest.evidence import Machine, Part, Trust
-from keyvouch_proto.v1.log_pb2 import Receipt
+from keyvouch_attest.evidence import Trust
 
 if TYPE_CHECKING:
     from keyvouch.gpu.client import Gpu
 
-
-@dataclass(frozen=True)
-class Attestation:
-    """One accepted request."""
-
-    machine: Machine
-    intent: bytes
-    devices: Sequence[Part]
-    receipt: Receipt
-    directory: Path  # the profile's, which is where a sandbox keeps its GPUs' socket
+_CLOSED = "the job is closed: use its GPUs inside its `with`"
 
 
 class Gpus(Sequence["Gpu"]):
-    def __init__(self, attestation: Attestation, files: SealedFiles, *, simulated: bool) -> None:
-        self._attestation, self._files, self._simulated = attestation, files, simulated
+    """They follow the lease: each renewal may add, drop or renumber some."""
+
+    def __init__(self, lease: Lease, files: SealedFiles) -> None:
+        self._lease, self._files = lease, files
         self._closed = False
-        # By process: a forked child makes channels of its own, and inherits no held lock.
-        self._opened: dict[tuple[int, int], Gpu] = {}
-        self._locks: dict[tuple[int, int], threading.RLock] = {}
+        # By process and mark: a forked child makes channels of its own, and inherits no held lock.
+        self._opened: dict[tuple[int, str], Gpu] = {}
+        self._locks: dict[tuple[int, str], threading.RLock] = {}
 
     def __len__(self) -> int:
-        return len(self._attested)
+        return len(self._lease.term.attestation.marks)
 
     @overload
     def __getitem__(self, index: int) -> "Gpu": ...
@@ -50,45 +41,51 @@ class Gpus(Sequence["Gpu"]):
     def __getitem__(self, index: int | slice) -> "Gpu | list[Gpu]":
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"there is no GPU {index}: this job attested {len(self)}")
-        place = os.getpid(), index % len(self)
+        self._check_open()
+        lease = self._lease
+        term = lease.term
+        marks = term.attestation.marks
+        if not -len(marks) <= index < len(marks):
+            raise IndexError(f"there is no GPU {index}: this job attested {len(marks)}")
+        if not term.simulated:
+            raise NoMockGpu(
+                "this is a real GPU, whose driver encrypts transfers by itself: "
+                'use CUDA as usual, as in tensor.to("cuda")'
+            )
+        if marks[index] not in (lease.present_gpus() if lease.present_gpus else term.present):
+            raise GpuNotAttested(f"GPU {index} was lost, replaced or reset since it was attested")
+        place = os.getpid(), marks[index]
         with self._locks.setdefault(place, threading.RLock()):
-            if place not in self._opened and not self._closed:
-                self._opened[place] = self._open(*self._attested[index])
+            gpu = self._opened.get(place) or self._open(term.attestation, index % len(marks))
+            self._opened[place] = gpu
         if self._closed:
-            self.close()  # again, in case it was closed during the key exchange
-            raise ChannelClosed("the job is closed: use its GPUs inside its `with`")
-        return self._opened[place]
+            self.close()  # again, since it was closed during the key exchange
+        self._check_open()
+        return gpu
 
     def close(self) -> None:
         self._closed = True
         for gpu in list(self._opened.values()):
             gpu.close()
 
-    @cached_property
-    def _attested(self) -> list[tuple[bytes, bytes]]:
-        """Each GPU's certified key, and its report."""
-        from keyvouch_attest.nvidia.device import SWITCH, verify_device
-        from keyvouch_attest.pki.inquiry import Inquiry
+    def follow(self, term: Term) -> None:
+        """End the channels to GPUs that have gone. The others carry on, with their arrays."""
+        for place in list(self._opened):
+            if place[1] not in term.present:
+                self._opened.pop(place)._channel.close(_lost())
 
-        machine, parts = self._attestation.machine, self._attestation.devices
-        roots = machine.roots if isinstance(machine, sim.SimulatedMachine) else frozenset()
-        inquiry = Inquiry(Trust(datetime.now(UTC), roots))
-        devices = [(verify_device(part.attachments["chain.pem"], inquiry), part) for part in parts]
-        return [(each.key, part.report) for each, part in devices if each.architecture != SWITCH]
+    def _check_open(self) -> None:
+        if self._closed and not self._lease.ended:
+            raise ChannelClosed(_CLOSED)
+        self._lease.usable_keys()
 
-    def _open(self, device_key: bytes, report: bytes) -> "Gpu":
-        if not self._simulated:
-            raise NoMockGpu(
-                "this is a real GPU, whose driver encrypts transfers by itself: "
-                'use CUDA as usual, as in tensor.to("cuda")'
-            )
+    def _open(self, attestation: Attestation, index: int) -> "Gpu":
         from keyvouch.gpu.channel import Channel
         from keyvouch.gpu.client import Gpu
 
-        attestation = self._attestation
-        channel = Channel(attestation.directory, device_key)
+        chain, report = attestation.devices[index]  # switches come after the GPUs
+        channel = Channel(attestation.profile.parent, _certified_key(chain, attestation.roots))
+        channel.check_usable = partial(_check_usable, self._lease, attestation.marks[index])
         gpu = Gpu(channel, self._files)
         receipt = attestation.receipt.SerializeToString()
         proof = {"receipt": receipt, "intent": attestation.intent, "report": report}
@@ -98,3 +95,22 @@ class Gpus(Sequence["Gpu"]):
             gpu.close()
             raise
         return gpu
+
+
+@lru_cache(maxsize=128)
+def _certified_key(chain: bytes, roots: frozenset[str]) -> bytes:
+    from keyvouch_attest.nvidia.device import verify_device
+    from keyvouch_attest.pki.inquiry import Inquiry
+
+    return verify_device(chain, Inquiry(Trust(datetime.now(UTC), roots))).key
+
+
+def _check_usable(lease: Lease, mark: str) -> None:
+    if lease.ended:
+        lease.usable_keys()
+    if mark not in lease.term.present:
+        raise _lost()
+
+
+def _lost() -> GpuLost:
+    return GpuLost("the GPU was lost, replaced or reset: take it from job.gpus again")

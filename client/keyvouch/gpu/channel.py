@@ -24,6 +24,7 @@ from keyvouch.gpu.errors import (
 )
 from keyvouch.gpu.lane import Lane, Message
 from keyvouch.gpu.ring import Direction, deadline_in
+from keyvouch_attest.errors import KeyvouchError
 from keyvouch_attest.framing import sha256
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class Channel:
 
     def __init__(self, directory: Path, device_key: bytes) -> None:
         self.timeout = 10.0
+        self.check_usable: Callable[[], None] = lambda: None  # raises once the lease is over
         self._failure: ChannelClosed | None = None
         self._dropped: set[int] = set()
         self._sweep_due = False
@@ -69,6 +71,7 @@ class Channel:
 
     def converse(self, talk: Callable[[Lane], T]) -> T:
         """Lend a lane to `talk`. Any exception leaves the counters in doubt, and ends it all."""
+        self.check_usable()
         self.check_open()
         lane = None
         try:
@@ -90,14 +93,14 @@ class Channel:
             self._close_idle()
         return result
 
-    def command(self, lane: Lane, command: Message) -> set[int]:
+    def command(self, lane: Lane, command: Message, *, data_follows: bool = False) -> set[int]:
         """Send it behind every free that is still unconfirmed, so that it finds their room."""
         dropped = list(self._dropped.copy())
         while len(dropped) > _FREES_PER_COMMAND:
             batch = [dropped.pop() for _ in range(_FREES_PER_COMMAND)]
             lane.send_message({"op": "status", "free": batch})
             self.reply(lane, set(batch))
-        lane.send_message({**command, "free": dropped})
+        lane.send_message({**command, "free": dropped}, data_follows=data_follows)
         return set(dropped)
 
     def reply(self, lane: Lane, freed: set[int]) -> Message:
@@ -124,7 +127,7 @@ class Channel:
             time.sleep(_SWEEP_SECONDS)
             self._sweep_due = False
             if self._dropped:
-                with suppress(ChannelClosed):  # kept, and raised by the job's next call
+                with suppress(KeyvouchError):  # kept, and raised by the job's next call
                     self.ask({"op": "status"})
 
     def check_open(self) -> None:

@@ -159,13 +159,14 @@ class Gpu:
 
     def _upload(self, source: arrays.Source) -> Handle:
         # Small data follows its command at once. Large data first hears that there is room.
-        wait = source.nbytes > BUFFER_BYTES
+        size = source.nbytes
+        wait = size > BUFFER_BYTES
         name = arrays.dtype_name(source.dtype)
         command = {"op": "upload", "dtype": name, "shape": source.shape, "wait": wait}
         channel = self._channel
 
         def talk(lane: Lane) -> tuple[Message, Exception | None]:
-            freed = channel.command(lane, command)
+            freed = channel.command(lane, command, data_follows=size > 0 and not wait)
             if wait and "error" in (reply := channel.reply(lane, freed)):
                 return reply, None
             failure = _stream(lane, source)

@@ -38,9 +38,11 @@ class Lane:
         # AES-GCM passes over its ciphertext twice, so it never works where the host can write.
         self._private = memoryview(bytearray(SEALED_BYTES))
         self._sent = self._peer_took = self._taken = self._told = 0
+        self._unrung = self._unheard = b""  # bells
 
-    def send_message(self, message: Message) -> None:
-        self._send(_encode(message).encode())
+    def send_message(self, message: Message, *, data_follows: bool = False) -> None:
+        """With `data_follows`, it shares the data's doorbell, and the other side wakes once."""
+        self._send(_encode(message).encode(), hold=data_follows)
 
     def receive_message(self) -> Message:
         sealed = self._take(BUFFER_BYTES)
@@ -68,7 +70,7 @@ class Lane:
             filled += size
         return True
 
-    def _send(self, plain: bytes | memoryview) -> None:
+    def _send(self, plain: bytes | memoryview, *, hold: bool = False) -> None:
         sealed = self._private[: len(plain) + TAG_BYTES]
         self._sealer.seal(plain, sealed)
         if self._sent - self._peer_took >= SLOTS:
@@ -76,7 +78,7 @@ class Lane:
         start = slot_start(self._number, self._outward, self._sent)
         self._memory[start : start + len(sealed)] = sealed
         self._sent += 1
-        self._ring(len(sealed))
+        self._ring(len(sealed), hold=hold)
 
     def _await_room(self) -> None:
         deadline = deadline_in(self.timeout)
@@ -98,15 +100,19 @@ class Lane:
             self._ring(0)
         return sealed
 
-    def _ring(self, size: int) -> None:
+    def _ring(self, size: int, *, hold: bool = False) -> None:
         self._told = self._taken
-        self.doorbell.send(BELL.pack(self._taken, size))
+        self._unrung += BELL.pack(self._taken, size)
+        if not hold:
+            self.doorbell.send(self._unrung)
+            self._unrung = b""
 
     def _listen(self, deadline: float | None) -> int:
-        bell = self.doorbell.receive(BELL.size + 1, deadline)
-        if len(bell) != BELL.size:
+        bells = self._unheard or self.doorbell.receive(2 * BELL.size + 1, deadline)
+        if len(bells) % BELL.size:
             raise ChannelTampered("the host garbled a doorbell")
-        took, size = BELL.unpack(bell)
+        took, size = BELL.unpack_from(bells)
+        self._unheard = bells[BELL.size :]
         # A believable lie only makes us overwrite an unread buffer, which then fails its tag.
         if not self._peer_took <= took <= self._sent:
             raise ChannelTampered("the host rang a doorbell with an impossible count")

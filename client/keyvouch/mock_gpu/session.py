@@ -84,7 +84,7 @@ class Session:
                 return self._upload(lane, command)
             case "download":
                 (allocation,) = self._operands(command)
-                lane.send_message({})
+                lane.send_message({}, data_follows=len(allocation.data) > 0)
                 lane.send_data(allocation.data)
                 return None
             case "status":

@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self, Unpack
 
 from keyvouch import job, locks, policies, settings
+from keyvouch.lease.holder import OnStop
 from keyvouch.member import Member
 from keyvouch.mock_gpu.settings import GpuSettings
 from keyvouch.sandbox import lifecycle
@@ -65,6 +67,15 @@ class Sandbox:
         self._folder.keep.unlink(missing_ok=True)
         lifecycle.await_stop(self._folder)
 
+    @contextmanager
+    def outage(self) -> Iterator[None]:
+        """The broker is down inside this block, and then restarts. The GPUs stay up."""
+        lifecycle.set_outage(self._folder, down=True)
+        try:
+            yield
+        finally:
+            lifecycle.set_outage(self._folder, down=False)
+
     @property
     def environment(self) -> dict[str, str]:
         """The variables that point `keyvouch` and `keyvouch.attest` at this sandbox."""
@@ -79,7 +90,7 @@ class Sandbox:
         """The same, on a machine with these faults."""
         if not faults:
             return self.environment
-        machine = self.machine.spoiled(*faults)
+        machine = self.machine.current().spoiled(*faults)
         name = digest("faults", *sorted(machine.faults)).hex()[:16]
         with locks.lock(self._folder.control):
             self._folder.spoiled_machines.mkdir(exist_ok=True)
@@ -93,8 +104,9 @@ class Sandbox:
 
     def draft_policy(self) -> str:
         """A policy that admits the sandbox's machine."""
-        trust = Trust(datetime.now(UTC), self.machine.roots)
-        return draft_policy(verify_machine(policies.gather([], self.machine), trust))
+        machine = self.machine.current()
+        trust = Trust(datetime.now(UTC), machine.roots)
+        return draft_policy(verify_machine(policies.gather([], machine), trust))
 
     def create_key(self, name: str, policy: str | None = None) -> str:
         """Make a test key with a policy, by default the drafted one. Returns its name."""
@@ -110,11 +122,21 @@ class Sandbox:
         faults: Sequence[Fault | str] = (),
         machine: SimulatedMachine | None = None,
         label: str = "",
+        on_stop: OnStop | None = None,
+        grace: float | None = None,
     ) -> job.Job:
         """`keyvouch.attest` in this sandbox, without waiting when the answer is "retry later"."""
-        machine = machine or self.machine
+        machine = machine or self.machine.current()
         machine = machine.spoiled(*faults) if faults else machine
-        return job.attest(keys, label=label, profile=self.profile, simulator=machine, timeout=0)
+        return job.attest(
+            keys,
+            label=label,
+            on_stop=on_stop,
+            grace=grace,
+            profile=self.profile,
+            simulator=machine,
+            timeout=0,
+        )
 
     def run(
         self, *arguments: StrPath, check: bool = True, faults: Sequence[Fault | str] = ()

@@ -20,6 +20,8 @@ class Folder:
         self.users = directory / "users.lock"  # shared by all who are using the broker
         self.running = directory / "running.lock"  # held for as long as the broker lives
         self.keep = directory / "keep-running"
+        self.outage = directory / "outage"  # while it exists, the broker is kept down
+        self.serving = directory / "serving"  # exists while the broker answers
 
     def is_wanted(self) -> bool:
         """Ask with `control` held."""

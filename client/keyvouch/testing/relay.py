@@ -71,7 +71,7 @@ class Relay:
         start = slot_start(lane, direction, self._written[way])
         memory[start : start + len(data)] = data
         self._written[way] += 1
-        self._doorbells[direction][lane].send(BELL.pack(self._credit[way], len(data)))
+        self._ring(lane, direction, len(data))
         for turn in range(_RACE_TURNS if race else 0):
             memory[start + len(data) // 2] = data[len(data) // 2] ^ (~turn & 1)
             time.sleep(0)  # lets a job in this same process read
@@ -91,15 +91,21 @@ class Relay:
         poll.register(self._job.socket, select.POLLIN)
         while source := sources.get(poll.poll()[0][0]):
             doorbell, lane, direction = source
-            way = lane, direction
-            self._credit[way], size = BELL.unpack(self._hear(doorbell))
-            if not size:
-                self._doorbells[direction][lane].send(BELL.pack(self._credit[way], 0))
-                continue
-            start = slot_start(lane, direction, self._read[way])
-            self._read[way] += 1
-            data = self._rings[direction.opposite].memory[start : start + size]
-            intercept(self, Buffer(self.number, lane, direction, data))
+            for credit, size in BELL.iter_unpack(self._hear(doorbell)):
+                self._credit[lane, direction] = credit
+                if size:
+                    intercept(self, self._take(lane, direction, size))
+                else:
+                    self._ring(lane, direction, 0)
+
+    def _take(self, lane: int, direction: Direction, size: int) -> Buffer:
+        start = slot_start(lane, direction, self._read[lane, direction])
+        self._read[lane, direction] += 1
+        data = self._rings[direction.opposite].memory[start : start + size]
+        return Buffer(self.number, lane, direction, data)
+
+    def _ring(self, lane: int, direction: Direction, size: int) -> None:
+        self._doorbells[direction][lane].send(BELL.pack(self._credit[lane, direction], size))
 
     def _wind_up(self, gpu: Doorbell) -> None:
         if self._rings[Direction.TO_GPU].alarmed:
