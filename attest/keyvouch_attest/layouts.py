@@ -3,13 +3,11 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 
 KIB = 1 << 10
 MOST_ATTACHMENTS = 32
 REPORT_FILE, REPORT_BYTES = "report.bin", 64 * KIB
 
-_LONGEST_NAME = 200
 _IN_FOLDER = re.compile(r"([a-z]+)/(?!\.)[^/\\\0-\x1f]{1,128}\.der")
 
 
@@ -24,10 +22,5 @@ class Layout:
         """None for a name that does not belong, which includes any that leaves its folder."""
         if "/" not in name:
             return self.files.get(name)
-        return self.files.get(_pattern(name)) if len(name) <= _LONGEST_NAME else None
-
-
-@lru_cache(256)  # a machine's devices name their files alike
-def _pattern(name: str) -> str:
-    match = _IN_FOLDER.fullmatch(name)
-    return f"{match[1]}/*.der" if match else ""
+        match = _IN_FOLDER.fullmatch(name)
+        return self.files.get(f"{match[1]}/*.der") if match else None

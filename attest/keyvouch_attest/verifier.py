@@ -1,5 +1,7 @@
 """The one way in to every vendor's verifier."""
 
+from functools import lru_cache
+
 from keyvouch_attest.evidence import Part, Trust, Verified
 from keyvouch_attest.layouts import MOST_ATTACHMENTS
 from keyvouch_attest.pki.cache import clear_caches
@@ -23,12 +25,21 @@ def verify_within(part: Part, trust: Trust, inquiry: Inquiry) -> Verified:
     if len(part.attachments) > MOST_ATTACHMENTS:
         message = f"a part has more than {MOST_ATTACHMENTS} attachments"
         raise refusal("evidence.too_large", message, len(part.attachments))
-    for name, body in part.attachments.items():
-        limit = platform.layout.limit(name)
-        if limit is None:
-            message = f"{part.kind} evidence has no such attachment"
-            raise refusal("evidence.unknown_attachment", message, repr(name))
+    limits = _limits(platform, tuple(part.attachments))
+    for (name, body), limit in zip(part.attachments.items(), limits, strict=True):
         if len(body) > limit:
             message = f"{clipped(name)} is over the limit of {limit:,} bytes"
             raise refusal("evidence.too_large", message, len(body))
     return platform.verify(part, trust, inquiry)
+
+
+@lru_cache(256)  # most parts name their files alike
+def _limits(platform: Platform[Verified], names: tuple[str, ...]) -> list[int]:
+    limits = []
+    for name in names:
+        limit = platform.layout.limit(name)
+        if limit is None:
+            message = f"{platform.kind} evidence has no such attachment"
+            raise refusal("evidence.unknown_attachment", message, repr(name))
+        limits.append(limit)
+    return limits

@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509 import verification
 
-from keyvouch_attest.framing import digest, sha256
+from keyvouch_attest.framing import sha256
 from keyvouch_attest.pki.cache import FLEET, Cache
 from keyvouch_attest.pki.certificates import Role, Validity
 from keyvouch_attest.pki.der import split
@@ -32,7 +32,7 @@ _chains: Cache[_Chain] = Cache(FLEET)
 
 def check_ak_certificate(files: Sequence[bytes], ak: bytes, inquiry: Inquiry) -> str:
     """The root that certifies the key whose hash is `ak`. Revocation is not checked."""
-    key = digest("ak-certificate", ak, *files)
+    key = b"".join([ak, *map(sha256, files)])
     chain = _chains.get(key) or _chains.put(key, ak, _verify(files, ak, inquiry))
     _ROLE.check_root(chain.root, inquiry)
     _ROLE.check_dates(chain.validity, inquiry)

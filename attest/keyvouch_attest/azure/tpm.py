@@ -26,6 +26,7 @@ class TpmQuote(NamedTuple):
     nonce: bytes
     selections: tuple[tuple[int, bytes], ...]  # each bank's algorithm, with a bitmap of PCRs
     pcr_digest: bytes
+    about_pcrs: bytes  # the last two, as signed
 
 
 _banks: Cache[Mapping[int, bytes]] = Cache(4 * SHARED)
@@ -37,7 +38,8 @@ def parse_tpm_quote(raw: bytes) -> TpmQuote:
     try:
         _, place = _sized(raw, len(_START))  # the signer's name
         nonce, place = _sized(raw, place)
-        selections, place = _selections(raw, place + layout.TPM_CLOCK_AND_FIRMWARE_BYTES)
+        start = place + layout.TPM_CLOCK_AND_FIRMWARE_BYTES
+        selections, place = _selections(raw, start)
         pcr_digest, place = _sized(raw, place)
     except struct.error:
         raise _malformed("is cut short", f"{len(raw)} bytes") from None
@@ -45,7 +47,7 @@ def parse_tpm_quote(raw: bytes) -> TpmQuote:
         raise _malformed("does not end with a SHA-256 digest")
     if len(nonce) > layout.TPM_MOST_NONCE_BYTES:
         raise _malformed(f"has a nonce of over {layout.TPM_MOST_NONCE_BYTES} bytes", len(nonce))
-    return TpmQuote(nonce, selections, pcr_digest)
+    return TpmQuote(nonce, selections, pcr_digest, raw[start:])
 
 
 def check_signature(raw: bytes, signature: bytes, key: rsa.RSAPublicKey) -> None:
@@ -62,7 +64,7 @@ def check_signature(raw: bytes, signature: bytes, key: rsa.RSAPublicKey) -> None
 
 def quoted_pcrs(quote: TpmQuote, file: bytes) -> Mapping[int, bytes]:
     """The SHA-256 PCRs that the quote selects. Nothing signs any others in the file."""
-    key = repr(quote.selections).encode() + quote.pcr_digest + sha256(file)
+    key = sha256(file) + quote.about_pcrs
     if known := _banks.get(key):
         return known
     with parsing("azure.pcrs_format", layout.PCRS_FILE):

@@ -39,7 +39,7 @@ def draft_policy(machine: VerifiedMachine) -> str:
     for heading, table in sections.items():
         lines.append(heading)
         for name, value in table.items():
-            if name in _NOTES:
+            if name in _NOTES and not heading.startswith("[accelerators."):
                 lines.append(f"# {_NOTES[name]}")
             lines += _assign(name, value)
         lines.append("")
