@@ -1,9 +1,12 @@
-"""Verifying evidence: a known machine against its bare signatures, new GPUs against NVIDIA's code.
+"""Verifying evidence: known machines against their bare signatures, and new ones against peers.
 
-Our side verifies a simulated machine, since no recording has eight GPUs with matching RIMs.
+Peers verify recordings. So do we, except where it takes what no recording has: eight GPUs with
+matching RIMs, or a stream of new CPUs under the same collateral. Those are simulated.
 """
 
+import json
 import os
+import statistics
 import subprocess
 import tempfile
 from dataclasses import replace
@@ -11,17 +14,42 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 
 from bench.measure import Row, medians
 from bench.peers import peer_python
 from keyvouch_attest.evidence import Evidence, Trust
+from keyvouch_attest.evidence_dir import read_part
 from keyvouch_attest.machine import verify_machine, verify_parts
 from keyvouch_attest.sim import SimulatedMachine
-from keyvouch_attest.verifier import clear_caches
+from keyvouch_attest.verifier import clear_caches, verify
 
 WARM_ROUNDS, COLD_ROUNDS = 200, 15
-PEER_CASE = Path(__file__).resolve().parents[2] / "shared/evidence/nvidia/h100-550-full"
+BATCHES, BATCH = 8, 10
+CASES = Path(__file__).resolve().parents[2] / "shared/evidence"
+PEER_CASE = CASES / "nvidia/h100-550-full"
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+SIGNATURES = {
+    "snp": ["P-384"],
+    "tdx": ["P-256", "P-256"],
+    "azure-snp": ["P-384", "RSA"],
+    "azure-tdx": ["P-256", "P-256", "RSA"],
+}
+RECORDED = {
+    "SNP": "snp/genoa-v5",
+    "TDX": "tdx/v4-uptodate",
+    "TDX with its event log": "tdx/v4-gcp-ccel",
+    "Azure SNP": "azure/snp-genoa-v3",
+    "Azure TDX": "azure/tdx-v4-collateral",
+    "Azure TDX with its AK certificate": "azure/tdx-v4-collateral",
+}
+SNP_PEERS = ("snp", "tinfoil==0.15.0", "omne-attest==0.1.0")
+# Each peer's recording and environment, and our targets for a known and a new CPU.
+CPU_PEERS = {
+    "dcap-qvl": ("TDX", ("dcap", "dcap-qvl==0.7.0"), "3x", "1x"),
+    "tinfoil": ("SNP", SNP_PEERS, "over 1x", "over 1x"),
+    "omne-attest": ("SNP", SNP_PEERS, "over 1x", "over 1x"),
+}
 PEER_ARGUMENTS = (PEER_CASE, "2025-08-21T12:00:00Z", "550.90.07", "96.00.9F.00.01")
 
 
@@ -33,6 +61,9 @@ def run():
         rows = known_machine(machine, trust)
         if PEER_CASE.exists():
             rows += new_gpus(machine, trust, folder)
+            rows += map(known_cpu, RECORDED)
+            for peer in CPU_PEERS:
+                rows += against_peer(peer, machine, now)
     return rows
 
 
@@ -63,15 +94,25 @@ def known_machine(machine, trust):
     ]
 
 
+def bare_checks(schemes):
+    checks = []
+    for scheme in schemes:
+        if scheme == "RSA":
+            key, how = rsa.generate_private_key(65537, 2048), (padding.PKCS1v15(), hashes.SHA256())
+        elif scheme == "P-256":
+            key, how = ec.generate_private_key(ec.SECP256R1()), (ec.ECDSA(hashes.SHA256()),)
+        else:
+            key, how = ec.generate_private_key(ec.SECP384R1()), (ec.ECDSA(hashes.SHA384()),)
+        checks.append((key.public_key().verify, (key.sign(b"message", *how), b"message", *how)))
+    return lambda: [check(*arguments) for check, arguments in checks]
+
+
 def against_floor(machine, trust, label):
     requests = iter([request(machine) for _ in range(WARM_ROUNDS)])
-    algorithm = ec.ECDSA(hashes.SHA384())
-    keys = [ec.generate_private_key(ec.SECP384R1()) for _ in range(9)]
-    signed = [(key.public_key(), key.sign(b"message", algorithm)) for key in keys]
     seconds = medians(
         WARM_ROUNDS,
         ours=lambda: verify_machine(next(requests), trust),
-        floor=lambda: [key.verify(signature, b"message", algorithm) for key, signature in signed],
+        floor=bare_checks(["P-384"] * 9),
     )
     return Row(
         f"Verify SNP + 8 known GPUs, {label}",
@@ -92,8 +133,7 @@ def new_gpus(machine, trust, folder):
 
     python = peer_python("nvidia", "nv-local-gpu-verifier==2.7.3")
     command = [python, Path(__file__).with_name("peer_nvidia.py"), *PEER_ARGUMENTS]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=folder, text=True, **pipes) as peer:
+    with subprocess.Popen(command, cwd=folder, **PIPES) as peer:
 
         def theirs():
             print(file=peer.stdin, flush=True)
@@ -112,4 +152,69 @@ def new_gpus(machine, trust, folder):
             target,
         )
         for name, label, target in (("alike", "RIMs", "10x"), ("ocsp", "RIMs and OCSP", ""))
+    ]
+
+
+def recorded(label):
+    folder = CASES / RECORDED[label]
+    at = datetime.fromisoformat(json.loads((folder / "case.json").read_text())["at"])
+    part, certified = read_part(folder), "AK certificate" in label
+    files = {name: b for name, b in part.attachments.items() if certified or "ak-" not in name}
+    return replace(part, attachments=files), Trust(at)
+
+
+def verifying(parts, trust):
+    parts = iter([received(part) for part in parts])
+
+    def work():
+        assert not verify(next(parts), trust).unchecked
+
+    return work
+
+
+def known_cpu(label):
+    part, trust = recorded(label)
+    schemes = SIGNATURES[part.kind]
+    ours = verifying([part] * WARM_ROUNDS, trust)
+    seconds = medians(WARM_ROUNDS, ours=ours, floor=bare_checks(schemes))
+    return Row(
+        f"Verify a known CPU: {label}",
+        f"{seconds['ours'] * 1e3:.3f} ms",
+        f"{' + '.join(schemes)}: {seconds['floor'] * 1e3:.3f} ms",
+        f"{seconds['ours'] / seconds['floor']:.2f}x the time",
+        "at most 1.3x",
+    )
+
+
+def against_peer(name, machine, now):
+    label, environment, *targets = CPU_PEERS[name]
+    part, trust = recorded(label)
+    machine, count = machine.changed(tee=part.kind, gpus=0), BATCHES * BATCH
+    strangers = [machine.sibling().report_cpu(os.urandom(64)) for _ in range(count)]
+    first = verifying([part] * count, trust)
+    ours = {
+        "a known CPU": verifying([part] * count, trust),
+        "a new CPU under known collateral": verifying(strangers, Trust(now, machine.roots)),
+        "caches empty": lambda: (clear_caches(), first()),
+    }
+    script, at = Path(__file__).with_name("peer_cpus.py"), str(int(trust.now.timestamp()))
+    command = [peer_python(*environment), script, name, CASES / RECORDED[label], at]
+    samples = {work: [] for work in (name, *ours)}
+    with subprocess.Popen(command, **PIPES) as peer:
+        for _ in range(BATCHES):
+            # The peer times itself: the pipe would add as much as the work takes.
+            print(BATCH, file=peer.stdin, flush=True)
+            samples[name].append(float(peer.stdout.readline()))
+            for work, function in ours.items():
+                samples[work].append(medians(BATCH, ours=function)["ours"])
+    seconds = {work: statistics.median(each) for work, each in samples.items()}
+    return [
+        Row(
+            f"Verify {label}, {work}",
+            f"{seconds[work] * 1e3:.3f} ms",
+            f"{name}: {seconds[name] * 1e3:.3f} ms",
+            f"{seconds[name] / seconds[work]:.2f}x the speed",
+            target,
+        )
+        for work, target in zip(ours, (*targets, ""), strict=True)
     ]
