@@ -118,5 +118,16 @@ class Machine(ABC):
     def report_cpu(self, report_data: bytes) -> Part:
         """The CPU's report over 64 bytes."""
 
-    def admit_work(self) -> None:  # noqa: B027
-        """Let the GPUs accept work. Called only once a broker has accepted their evidence."""
+    def current(self) -> "Machine":
+        """The machine as it is now, for one whose state is kept outside this object."""
+        return self
+
+    def gpu_marks(self) -> tuple[str, ...]:
+        """For each GPU, in the order of their reports, a name that a reset changes. It is cheap."""
+        return ()
+
+    def hold_work(self) -> None:  # noqa: B027
+        """Keep a GPU that has not been attested from accepting work."""
+
+    def admit_work(self, marks: tuple[str, ...] = ()) -> None:  # noqa: B027
+        """Let the GPUs accept work, once a broker has accepted the evidence of those in `marks`."""

@@ -14,6 +14,7 @@ from keyvouch_attest.errors import (
 
 if TYPE_CHECKING:
     from keyvouch.job import Job, attest
+    from keyvouch.lease import LeaseEnded
     from keyvouch.member import Member
     from keyvouch.sealed import inspect, seal, unseal
     from keyvouch.tokens.request import request_token
@@ -24,6 +25,7 @@ __all__ = [
     "InputError",
     "Job",
     "KeyvouchError",
+    "LeaseEnded",
     "Member",
     "Reason",
     "RetryLater",
@@ -39,6 +41,7 @@ __all__ = [
 _HOMES = {
     "attest": "job",
     "Job": "job",
+    "LeaseEnded": "lease",
     "Member": "member",
     "inspect": "sealed",
     "seal": "sealed",

@@ -4,7 +4,7 @@ import itertools
 import random
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import grpc
@@ -28,7 +28,7 @@ from keyvouch_proto.v1 import broker_pb2
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
-_CALL_SECONDS = 20
+_CALL_SECONDS, _SHORTEST_CALL_SECONDS = 20.0, 4.0  # a busy broker queues a call for 3 s
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 10.0
 _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 _OPTIONS = (
@@ -36,14 +36,24 @@ _OPTIONS = (
     ("grpc.max_metadata_size", limits.REQUEST_BYTES),  # a refusal lists every failed rule
     ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit an old one's back-off
 )
-# What gRPC itself answers when a server is down, slow, restarting or full.
+# What gRPC itself answers when a server is down, slow, restarting or full, or a stream breaks.
 _TRANSIENT = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.INTERNAL,
 }
 _UNREACHABLE = "broker.unreachable"
+
+
+def pauses(longest: float = _LONGEST_PAUSE_SECONDS) -> Iterator[float]:
+    """Seconds between tries. With jitter, or a fleet that failed together would return together."""
+    pause = _FIRST_PAUSE_SECONDS
+    while True:
+        pause = min(pause, longest, _LONGEST_PAUSE_SECONDS)
+        yield random.SystemRandom().uniform(pause / 2, pause)
+        pause *= 2
 
 
 class Connection:
@@ -56,11 +66,22 @@ class Connection:
         self._address_count = len(profile.addresses)
         self._address = ""
         self._channel: grpc.Channel | None = None
+        self._call_seconds = _CALL_SECONDS
+        self._interrupted = False
 
     def close(self) -> None:
-        if self._channel:
-            self._channel.close()
-            self._channel = None
+        channel, self._channel, self._interrupted = self._channel, None, False
+        if channel:
+            channel.close()
+
+    def limit_calls(self, seconds: float) -> None:
+        self._call_seconds = min(max(seconds, _SHORTEST_CALL_SECONDS), _CALL_SECONDS)
+
+    def interrupt(self) -> None:
+        """From another thread: every call ends in "retry later", until this is closed."""
+        self._interrupted = True
+        if channel := self._channel:
+            channel.close()
 
     def challenge(self) -> tuple[bytes, PublicIdentity]:
         """Ask for a challenge, and so learn who is there before sending anything of value."""
@@ -82,16 +103,23 @@ class Connection:
         if len(data) > limits.REQUEST_BYTES:
             raise InputError(f"the request is over the limit of {limits.REQUEST_BYTES:,} bytes")
         path = f"/{RPCS[rpc].containing_service.full_name}/{rpc}"
-        method: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._open().unary_unary(path)
+        channel, answer = self._open(), None
         try:
-            answer = method(data, timeout=_CALL_SECONDS)
+            if not self._interrupted:
+                method: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(path)
+                answer = method(data, timeout=self._call_seconds)
         except grpc.RpcError as error:
             raise self._translate(error) from None
+        except ValueError:  # the channel is closed
+            if not self._interrupted:
+                raise
+        if answer is None:
+            raise RetryLater([Reason(_UNREACHABLE, f"the call to {self._address} was cut short")])
         return wire.parse(reply, answer, VerificationError)
 
     def retrying(self, attempt: Callable[[], T], seconds: float) -> T:
         """Repeat an exchange, from its challenge on, for as long as the answer is "retry later"."""
-        deadline, longest = time.monotonic() + seconds, _FIRST_PAUSE_SECONDS
+        deadline, waits = time.monotonic() + seconds, pauses()
         tries = 0
         while True:
             try:
@@ -105,9 +133,7 @@ class Connection:
                 left = deadline - time.monotonic()
                 if left <= 0:
                     raise
-            # Jitter, or a fleet that failed together would come back together.
-            time.sleep(min(left, random.SystemRandom().uniform(longest / 2, longest)))
-            longest = min(2 * longest, _LONGEST_PAUSE_SECONDS)
+            time.sleep(min(left, next(waits)))
 
     def _open(self) -> grpc.Channel:
         if self._channel is None:

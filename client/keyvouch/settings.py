@@ -14,6 +14,7 @@ PROFILE = "KEYVOUCH_PROFILE"
 IDENTITY = "KEYVOUCH_IDENTITY"
 SIMULATOR = "KEYVOUCH_SIMULATOR"
 STATE = "KEYVOUCH_STATE"
+RUN = "KEYVOUCH_RUN"  # the socket of the `keyvouch run` above this process
 
 StrPath = str | os.PathLike[str]
 
@@ -21,7 +22,11 @@ StrPath = str | os.PathLike[str]
 def load_profile(given: StrPath | None) -> "Profile":
     from keyvouch_attest.profile import Profile
 
-    return Profile.load(_required(given, PROFILE, "profile"))
+    return Profile.load(profile_path(given))
+
+
+def profile_path(given: StrPath | None) -> Path:
+    return _required(given, PROFILE, "profile")
 
 
 def identity_path(given: StrPath | None) -> Path:
@@ -32,6 +37,14 @@ def load_identity(given: StrPath | None) -> "Identity":
     from keyvouch_attest.identity import Identity
 
     return Identity.load(identity_path(given))
+
+
+def named_profile(given: StrPath | None) -> Path | None:
+    return _path(given, PROFILE)
+
+
+def run_socket() -> Path | None:
+    return _path(None, RUN)
 
 
 def simulator_path(given: StrPath | None) -> Path | None:

@@ -1,5 +1,7 @@
 """From settings to the parts of a machine."""
 
+from collections.abc import Iterable
+
 from keyvouch_attest.sim.faults import spoil
 from keyvouch_attest.sim.models import PARAVISOR, PARAVISOR_ID_KEY
 from keyvouch_attest.sim.settings import TCBS, Settings
@@ -33,14 +35,14 @@ def _cpu(settings: Settings, measurement: bytes, *, on_azure: bool) -> SnpSpec |
 
 
 def _devices(settings: Settings) -> tuple[tuple[GpuSpec, ...], tuple[GpuSpec, ...]]:
-    def chips(kind: str, count: int) -> tuple[str, ...]:
-        return tuple(f"{settings['serial']}/{kind}/{index}" for index in range(count))
+    def chips(kind: str, names: Iterable[object]) -> tuple[str, ...]:
+        return tuple(f"{settings['serial']}/{kind}/{name}" for name in names)
 
     architecture, mode = settings["gpu"], settings["gpu_mode"]
     if mode == "auto":
         mode = "mpt" if architecture == "blackwell" and settings["gpus"] > 1 else "spt"
-    gpu_chips = chips(architecture, settings["gpus"])
-    switch_chips = chips("switch", PPCIE_SWITCHES if mode == "ppcie" else 0)
+    gpu_chips = chips(architecture, (mark.partition("/")[0] for mark in settings["gpu_marks"]))
+    switch_chips = chips("switch", range(PPCIE_SWITCHES if mode == "ppcie" else 0))
     versions = {name: settings[name] for name in ("driver_version", "vbios_version")}
     gpus = (
         GpuSpec(architecture=architecture, chip=chip, mode=mode, peers=switch_chips, **versions)

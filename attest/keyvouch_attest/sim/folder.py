@@ -1,8 +1,11 @@
 """A simulated machine on disk. Loading never writes, so the folder may be read-only."""
 
+import fcntl
+import os
 import struct
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +42,25 @@ def load(directory: Path) -> tuple[Vault, Settings]:
         raise InputError(f"simulator signatures {directory / SIGNATURES} are cut short")
     vault.signatures.update(_SIGNATURE.iter_unpack(records))
     return vault, settings
+
+
+def stamp(directory: Path) -> bytes | None:
+    """Changes when the machine does. None if the folder has gone."""
+    try:
+        return read_limited(directory / SETTINGS, limits.SETTINGS_BYTES, "simulator settings")
+    except InputError:
+        return None
+
+
+@contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """So that of two changes at once, neither is lost."""
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def check_unused(directory: Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache, partial
+from itertools import chain, repeat
 from os import PathLike
 from pathlib import Path
 from typing import Self, Unpack
@@ -30,7 +31,10 @@ _device = lru_cache(maxsize=256)(Gpu)  # a changed machine keeps most of its dev
 
 
 class SimulatedMachine(Machine):
-    """A machine never changes: `changed`, `spoiled`, `sibling` and `at` return new ones."""
+    """This object never changes: `changed`, `spoiled`, `sibling` and `at` return new ones.
+
+    A job follows the machine in a folder, so saving there changes it while it runs.
+    """
 
     def __init__(
         self, vault: Vault, settings: Settings, clock: Clock, directory: Path | None = None
@@ -38,6 +42,7 @@ class SimulatedMachine(Machine):
         self._vault, self._settings, self._clock = vault, settings, clock
         self._spec = to_spec(settings)
         self._directory = directory
+        self._stamp: bytes | None = None  # of the folder, when it last held these settings
 
     @classmethod
     def create(
@@ -55,7 +60,57 @@ class SimulatedMachine(Machine):
 
     @classmethod
     def load(cls, directory: str | PathLike[str], *, clock: Clock = _SYSTEM_CLOCK) -> Self:
-        return cls(*folder.load(Path(directory)), clock, Path(directory))
+        stamp = folder.stamp(Path(directory))
+        machine = cls(*folder.load(Path(directory)), clock, Path(directory).absolute())
+        machine._stamp = stamp
+        return machine
+
+    def current(self) -> Self:
+        stamp = folder.stamp(self._directory) if self._directory else None
+        if stamp is None or stamp == self._stamp:
+            return self
+        machine = self.load(self.directory, clock=self._clock)
+        if machine._settings != self._settings:
+            return machine
+        self._stamp = stamp
+        return self
+
+    def attach_gpu(self) -> Self:
+        """Plug a new GPU into the machine in this folder. Returns the machine as it then is."""
+        return self._replug(None, lambda _: [f"{new_serial()}/0"])
+
+    def remove_gpu(self, index: int) -> Self:
+        return self._replug(index, lambda _: [])
+
+    def swap_gpu(self, index: int) -> Self:
+        """Put a new GPU in its place, in one step."""
+        return self._replug(index, lambda _: [f"{new_serial()}/0"])
+
+    def reset_gpu(self, index: int) -> Self:
+        def reset(mark: str) -> list[str]:
+            chip, _, resets = mark.partition("/")
+            return [f"{chip}/{int(resets) + 1}"]
+
+        return self._replug(index, reset)
+
+    def _replug(self, index: int | None, successors: Callable[[str], list[str]]) -> Self:
+        with folder.locked(self.directory):
+            machine = self.current()
+            marks = list(machine._settings["gpu_marks"])
+            if index is None:
+                marks += successors("")
+            elif 0 <= index < len(marks):
+                marks[index : index + 1] = successors(marks[index])
+            else:
+                raise InputError(f"there is no GPU {index}: the machine has {len(marks)}")
+            return machine.changed(gpus=len(marks), gpu_marks=marks).save(self.directory)
+
+    def gpu_marks(self) -> tuple[str, ...]:
+        resets = [mark.partition("/")[2] for mark in self._settings["gpu_marks"]]
+        return tuple(
+            f"{gpu.chip}/{gpu.driver_version}/{count}"
+            for gpu, count in zip(self._spec.gpus, chain(resets, repeat("0")), strict=False)
+        )
 
     def save(self, directory: str | PathLike[str]) -> Self:
         """Write to a new folder, or over a machine with the same roots. Returns what was saved."""

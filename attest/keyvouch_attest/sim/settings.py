@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
 
     tee: str | None
     gpus: int | None
+    gpu_marks: Iterable[str] | None
     gpu: str | None
     gpu_mode: str | None
     product: str | None
@@ -102,6 +103,7 @@ def _defaults(product: str, gpu: str) -> Settings:
         "measurement": hashlib.sha384(b"Keyvouch simulated guest image").digest(),
         "host_data": bytes(32),
         "gpus": 0,
+        "gpu_marks": [],
         "gpu_mode": "auto",
         "switch_version": SWITCH.vbios_version,
         "driver_version": GPUS[gpu].driver_version,
@@ -138,7 +140,8 @@ def _checked(values: Settings) -> Settings:
         "ak_certificate": flag("ak_certificate"),
         "measurement": digest("measurement", 48),
         "host_data": digest("host_data", 32),
-        "gpus": _number("gpus", values["gpus"], 0, MAX_GPUS),
+        "gpus": (gpus := _number("gpus", values["gpus"], 0, MAX_GPUS)),
+        "gpu_marks": _marks(values["gpu_marks"], gpus),
         "gpu": values["gpu"],
         "gpu_mode": values["gpu_mode"],
         "driver_version": text(
@@ -147,6 +150,17 @@ def _checked(values: Settings) -> Settings:
         "vbios_version": bios("vbios_version"),
         "switch_version": bios("switch_version"),
     }
+
+
+def _marks(given: object, count: int) -> list[str]:
+    """For each GPU "chip/resets". The list is cut, or filled with the first unused chips."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise InputError('gpu_marks must be a list, such as ["0/0", "1/0"]')
+    marks = [_text("gpu_marks", mark, r"[a-z0-9]{1,16}/[0-9]{1,9}", "like 0/0") for mark in given]
+    chips = {mark.partition("/")[0] for mark in marks}
+    if len(chips) != len(marks):
+        raise InputError("gpu_marks names one chip twice")
+    return [*marks, *(f"{n}/0" for n in range(MAX_GPUS) if str(n) not in chips)][:count]
 
 
 def _faults(names: object) -> list[Fault]:

@@ -9,6 +9,7 @@ from keyvouch.cli import (
     identity,
     key,
     policy,
+    run,
     sandbox,
     seal,
 )
@@ -18,6 +19,7 @@ from keyvouch_attest.terminal import run_command
 app = group(
     "Release model and data keys only to attested confidential VMs, and prove it.", "keyvouch demo"
 )
+app.command()(run.run)
 for command in (sandbox.demo, sandbox.sandbox, seal.seal, seal.unseal, seal.inspect):
     app.command()(command)
 evidence.app.command()(evidence_collect.collect)

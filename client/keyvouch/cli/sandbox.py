@@ -41,6 +41,13 @@ def sandbox(
     fault: Annotated[
         list[str] | None, typer.Option(help="Spoil the machine for this use, as in: debug")
     ] = None,
+    attach_gpu: Annotated[
+        bool, typer.Option("--attach-gpu", help="Plug in a new GPU, even under a running job.")
+    ] = False,
+    remove_gpu: Annotated[int | None, typer.Option(metavar="N", help="Pull out GPU N.")] = None,
+    swap_gpu: Annotated[int | None, typer.Option(metavar="N", help="Replace GPU N.")] = None,
+    reset_gpu: Annotated[int | None, typer.Option(metavar="N", help="Reset GPU N.")] = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Restart the broker.")] = False,
     stop: Annotated[bool, typer.Option("--stop", help="Stop a broker left running.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -71,6 +78,20 @@ def sandbox(
         box.stop()
         return
     with box:
+        machine = box.machine
+        changes = (
+            (reset_gpu, machine.reset_gpu),
+            (swap_gpu, machine.swap_gpu),
+            (remove_gpu, machine.remove_gpu),
+        )
+        changed = [change(index) for index, change in changes if index is not None]
+        if attach_gpu:
+            changed.append(machine.attach_gpu())
+        if restart:
+            with box.outage():
+                pass
+        if (changed or restart) and not command:
+            return
         environment = box.spoiled_environment(fault or ())
         if command:
             raise typer.Exit(_run(command, environment))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from keyvouch.collectors import azure, configfs, tpm
+from keyvouch.collectors import azure, configfs, pci, tpm
 from keyvouch.collectors.system import System
 from keyvouch.settings import SIMULATOR
 from keyvouch_attest.errors import InputError
@@ -12,14 +12,13 @@ from keyvouch_attest.evidence import GpuState, Machine, Part
 if TYPE_CHECKING:
     from keyvouch.collectors.nvml import Gpus
 
-_PCI_DEVICES = "sys/bus/pci/devices"
 _NVIDIA_CONTROL = "dev/nvidiactl"
-_NVIDIA_VENDOR, _DISPLAY_CLASS = 0x10DE, 0x03
 
 
 class Guest(Machine):
-    def __init__(self, cpu: Callable[[bytes], Part], gpus: "Gpus | None") -> None:
-        self._cpu, self._gpus = cpu, gpus
+    def __init__(self, cpu: Callable[[bytes], Part], system: System) -> None:
+        self._cpu, self._system, self._admitted = cpu, system, False
+        self._gpus = _find_gpus(system, settling=False)
 
     def gpu_state(self) -> GpuState | None:
         return self._gpus.state() if self._gpus else None
@@ -30,9 +29,19 @@ class Guest(Machine):
     def report_cpu(self, report_data: bytes) -> Part:
         return self._cpu(report_data)
 
-    def admit_work(self) -> None:
+    def gpu_marks(self) -> tuple[str, ...]:
+        # The first GPU may be attached later.
+        self._gpus = self._gpus or _find_gpus(self._system, settling=self._admitted)
+        return self._gpus.marks() if self._gpus else ()
+
+    def hold_work(self) -> None:
         if self._gpus:
-            self._gpus.admit_work()
+            self._gpus.hold_work()
+
+    def admit_work(self, marks: tuple[str, ...] = ()) -> None:
+        if self._gpus:
+            self._gpus.admit_work(marks)
+        self._admitted = True
 
 
 def find_guest(system: System) -> Guest:
@@ -40,7 +49,7 @@ def find_guest(system: System) -> Guest:
     # Azure first: under its paravisor a guest may show a configfs that gives no report.
     for cpu in (azure.Paravisor(system), configfs.Configfs(system)):
         if cpu.is_present():
-            return Guest(cpu.report, _find_gpus(system))
+            return Guest(cpu.report, system)
     raise InputError(
         f"no TEE to collect evidence from: found neither {system.root / configfs.REPORTS} "
         "(SEV-SNP or TDX, Linux 6.7 or later) nor an Azure confidential VM's "
@@ -49,14 +58,9 @@ def find_guest(system: System) -> Guest:
     )
 
 
-def _find_gpus(system: System) -> "Gpus | None":
+def _find_gpus(system: System, *, settling: bool) -> "Gpus | None":
     """The bus decides, not the driver, so that a missing driver cannot hide a GPU."""
-    count = sum(
-        int((device / "vendor").read_text(), 16) == _NVIDIA_VENDOR
-        and int((device / "class").read_text(), 16) >> 16 == _DISPLAY_CLASS
-        for device in (system.root / _PCI_DEVICES).glob("*")
-    )
-    if not count and not (system.root / _NVIDIA_CONTROL).exists():
+    if not pci.gpus(system) and not (system.root / _NVIDIA_CONTROL).exists():
         return None
     try:
         from keyvouch.collectors.nvml import Gpus
@@ -65,4 +69,4 @@ def _find_gpus(system: System) -> "Gpus | None":
             "this machine has NVIDIA GPUs: run `pip install 'keyvouch[nvidia]'` to attest them"
         )
         raise InputError(message) from None
-    return Gpus(system, count)
+    return Gpus(system, settling=settling)

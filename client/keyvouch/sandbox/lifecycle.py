@@ -10,6 +10,7 @@ from typing import BinaryIO
 from keyvouch import locks
 from keyvouch.member import Member
 from keyvouch.sandbox import supervisor
+from keyvouch.sandbox.broker import ANY_PORT, BROKER
 from keyvouch.sandbox.folder import Folder
 from keyvouch_attest.errors import InputError, KeyvouchError
 from keyvouch_attest.identity import Identity
@@ -45,6 +46,16 @@ def await_stop(folder: Folder) -> None:
         time.sleep(0.02)
 
 
+def set_outage(folder: Folder, *, down: bool) -> None:
+    """Return once the broker has stopped, or serves again."""
+    folder.outage.touch() if down else folder.outage.unlink(missing_ok=True)
+    while folder.serving.exists() == down:
+        with locks.lock(folder.control):
+            if not locks.is_locked(folder.running):
+                raise _failure(folder)
+        time.sleep(0.02)
+
+
 def _prepare_machine(folder: Folder, options: Options) -> None:
     if not folder.machine.exists():
         SimulatedMachine.create(folder.machine, **(_DEFAULTS | options))
@@ -59,9 +70,9 @@ def _prepare_broker(folder: Folder) -> None:
         Identity.generate().save(folder.identity)
     staging = folder.broker.with_suffix(".partial")
     shutil.rmtree(staging, ignore_errors=True)
-    options = ["--operator", f"{folder.identity}.pub", "--listen", "127.0.0.1:0"]
-    options += ["--token-listen", "127.0.0.1:0"]
-    command = [*supervisor.BROKER, "init", str(staging), "--accept-simulators", *options]
+    options = ["--operator", f"{folder.identity}.pub", "--listen", ANY_PORT]
+    options += ["--token-listen", ANY_PORT]
+    command = [*BROKER, "init", str(staging), "--accept-simulators", *options]
     with folder.broker_log.open("wb") as log:
         if subprocess.run(command, stdout=subprocess.DEVNULL, stderr=log).returncode:
             raise _failure(folder)

@@ -42,10 +42,12 @@ def seal(
     recipients: Iterable[PublicIdentity] = (),
     overwrite: bool = False,
     progress: Progress | None = None,
+    simulated: bool = False,
 ) -> Info:
     """Seal a file or folder under the newest version of each of `keys`, or to `recipients`.
 
     `keys` is first iterated once the paths have passed their checks, so it may fetch lazily.
+    `simulated` marks it as the work of a job on a simulated machine.
     """
     path, name = tree.absolute(src), os.fspath(src)
     is_folder = stat.S_ISDIR(os.stat(name).st_mode)  # noqa: PTH116
@@ -53,7 +55,7 @@ def seal(
     if not is_folder:
         with Source(path, name) as source, StagedFile(target, PUBLIC) as output:
             size = source.status.st_size
-            envelope, key = new_envelope(Kind.FILE, keys, recipients)
+            envelope, key = new_envelope(Kind.FILE, keys, recipients, simulated=simulated)
             sink = Sink(output, envelope.header.raw, key)
             transfer.encrypt(source, size, sink, Meter(progress, size))
             output.commit(replace=overwrite)
@@ -69,7 +71,9 @@ def seal(
     manifest = Manifest.scan(path, name.rstrip("/"))
     with StagedTree(target, _PUBLIC_FOLDER) as staged:
         count, size = len(manifest.sizes), sum(manifest.sizes.values())
-        envelope, key = new_envelope(Kind.MANIFEST, keys, recipients, files=count, size=size)
+        envelope, key = new_envelope(
+            Kind.MANIFEST, keys, recipients, simulated=simulated, files=count, size=size
+        )
         _seal_tree(path, manifest, staged, envelope, key, Meter(progress, size))
         check_target()
         staged.commit(replace=overwrite)

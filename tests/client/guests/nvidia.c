@@ -9,6 +9,7 @@ struct {
     uint32_t (*answer)(int what, unsigned index, const uint8_t *nonce, uint8_t *out);
     int gpus, switches, environment, feature, devtools, multi_gpu, switch_mode, ready, sessions;
     int init_error, settings_error, report_error, ready_error;
+    int lost, swapped; /* a bit for each GPU */
 } driver;
 
 #ifdef NVML
@@ -37,7 +38,13 @@ int nvmlDeviceGetCount_v2(unsigned *count) { IN_SESSION; *count = driver.gpus; r
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *gpu) {
     IN_SESSION;
     *gpu = index + 1;
-    return index < driver.gpus ? 0 : 2;
+    return index >= driver.gpus ? 2 : driver.lost >> index & 1 ? 15 : 0;
+}
+
+int nvmlDeviceGetUUID(uintptr_t gpu, char *uuid, unsigned size) {
+    IN_SESSION;
+    snprintf(uuid, size, "GPU-%u-%u", (unsigned)gpu, driver.swapped >> (gpu - 1) & 1);
+    return 0;
 }
 
 int nvmlSystemGetConfComputeState(State *state) {

@@ -1,0 +1,101 @@
+"""All that a process knows of its lease at one moment, and how that reaches other processes."""
+
+import json
+import math
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from keyvouch.lease import EXPIRED, clock
+from keyvouch_attest.errors import InputError, Reason
+from keyvouch_attest.keys import Key, KeyId
+from keyvouch_proto.v1.log_pb2 import Receipt
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Attestation:
+    """One accepted request."""
+
+    intent: bytes
+    devices: tuple[tuple[bytes, bytes], ...]  # each one's certificate chain and report
+    marks: tuple[str, ...]  # each GPU's, as in `Machine.gpu_marks`
+    roots: frozenset[str]  # a simulator's
+    receipt: Receipt
+    profile: Path
+
+
+@dataclass(frozen=True)
+class Term:
+    keys: tuple[Key, ...]
+    names: tuple[str, ...]  # of those keys, kept once they are dropped
+    attestation: Attestation
+    simulated: bool
+    first_index: int  # of the release that began the lease
+    seconds: float  # the lease's length
+    ends: float  # by `clock.now`
+    grace: float = 0.0  # how long the keys outlast it
+    present: tuple[str, ...] = ()  # the marks of the GPUs that are there now
+    stop: tuple[Reason, ...] = ()  # why it ended early
+    trouble: str = ""  # why the last renewal failed
+
+    @property
+    def keys_until(self) -> float:
+        return self.ends + self.grace
+
+    @property
+    def reasons(self) -> tuple[Reason, ...]:
+        """Why it has ended. Ask only once it has."""
+        message = f"it was not renewed within its {self.seconds:g} s"
+        return self.stop or (Reason(EXPIRED, message, self.trouble),)
+
+    def stopped(self, reasons: tuple[Reason, ...], grace: float = math.inf) -> Self:
+        now = clock.now()
+        if now >= self.ends:
+            return replace(self, grace=min(self.grace, now - self.ends + grace))
+        return replace(self, ends=now, stop=reasons, grace=min(self.grace, grace))
+
+    def to_bytes(self) -> bytes:
+        """One line. It holds the keys, so it goes only to private memory or a checked peer."""
+        proof = self.attestation
+        table = vars(self) | {
+            "version": _VERSION,
+            "keys": [(astuple(key.id), key.test, key.secret) for key in self.keys],
+            "stop": list(map(astuple, self.stop)),
+            "attestation": vars(proof)
+            | {
+                "roots": sorted(proof.roots),
+                "receipt": proof.receipt.SerializeToString(),
+                "profile": str(proof.profile),
+            },
+        }
+        return json.dumps(table, default=bytes.hex).encode() + b"\n"
+
+    @classmethod
+    def from_bytes(cls, line: bytes) -> Self:
+        table, raw = json.loads(line), bytes.fromhex
+        if "refused" in table:
+            raise InputError(f"`keyvouch run` gives this process no keys: {table['refused']}")
+        if table.pop("version") != _VERSION:
+            raise InputError("`keyvouch run` and this job use versions of Keyvouch that differ")
+        proof = table["attestation"]
+        table["attestation"] = Attestation(
+            raw(proof["intent"]),
+            tuple((raw(chain), raw(report)) for chain, report in proof["devices"]),
+            tuple(proof["marks"]),
+            frozenset(proof["roots"]),
+            Receipt.FromString(raw(proof["receipt"])),
+            Path(proof["profile"]),
+        )
+        table["keys"] = tuple(
+            Key(KeyId(*name), test, raw(key)) for name, test, key in table["keys"]
+        )
+        table["stop"] = tuple(Reason(*fields) for fields in table["stop"])
+        table["names"], table["present"] = tuple(table["names"]), tuple(table["present"])
+        return cls(**table)
+
+
+def refusal(why: str) -> bytes:
+    """What a peer gets in place of a term."""
+    return json.dumps({"refused": why}).encode() + b"\n"

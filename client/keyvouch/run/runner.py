@@ -1,0 +1,163 @@
+"""One run, from the first check to the last wipe."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from keyvouch import memory, settings
+from keyvouch.run import processes
+from keyvouch.run.command import Command, Ending
+from keyvouch.run.storage import Storage
+from keyvouch_attest.errors import Denied, InputError, KeyvouchError, RetryLater
+from keyvouch_attest.terminal import printable
+
+if TYPE_CHECKING:
+    from keyvouch.lease.holder import Lease
+    from keyvouch.lease.term import Term
+    from keyvouch.run.folders import Output
+
+
+@dataclass(frozen=True)
+class Options:
+    command: list[str]
+    keys: Sequence[str]
+    openings: Sequence[str]
+    outputs: Sequence[str]
+    force: bool
+    grace: float
+    timeout: float
+    label: str
+    storage: Path
+    profile: Path | None
+    simulator: Path | None
+
+
+def run(options: Options) -> int:
+    """Returns the exit status."""
+    processes.forbid_core_dumps()
+    with ExitStack() as stack:
+        storage = stack.enter_context(closing(Storage(options.storage)))
+        # The guardian starts up while this process imports the rest and attests.
+        command = stack.enter_context(closing(Command(storage)))
+        processes.forbid_tracing()
+        return _Run(options, storage, command).go(stack)
+
+
+class _Run:
+    def __init__(self, options: Options, storage: Storage, command: Command) -> None:
+        from keyvouch.run import folders
+
+        self._options, self._storage, self._command = options, storage, command
+        self._openings = [folders.Opening.parse(each, options.keys) for each in options.openings]
+        self._outputs = [
+            folders.Output.parse(each, replace=options.force) for each in options.outputs
+        ]
+        folders.check_apart(self._openings, self._outputs, storage.base)
+        memory.check_room(storage.base, sum(each.memory for each in self._openings))
+        directories = [each.directory for each in self._openings]
+        directories += [each.directory for each in self._outputs]
+        self._folders = {path: storage.path / str(n) for n, path in enumerate(directories)}
+        self._sealing: Term | None = None
+
+    def go(self, stack: ExitStack) -> int:
+        from keyvouch.lease import EXPIRED
+        from keyvouch.run.server import Server
+
+        lease = stack.enter_context(closing(self._attest()))
+        for opening in self._openings:
+            opening.decrypt(self._folders[opening.directory], lease.usable_keys().values())
+        for folder in self._folders.values():
+            folder.mkdir(0o700, exist_ok=True)
+        if lease.ended:
+            raise lease.ended
+        term = lease.term
+        with closing(Server(self._storage.socket, self._command.ancestor, term)) as server:
+            lease.observers += [server.publish, self._note]
+            self._keep_for_sealing(term)
+            deadlines = term.ends, term.keys_until
+            environment = self._environment()
+            self._command.start(
+                self._options.command, environment, self._folders, deadlines, term.grace
+            )
+            lease.start()
+            ending = self._command.wait()
+        if ending.error:
+            _tell(f"error: {ending.error}")
+            return ending.status
+        status = self._finish(ending)
+        if not ending.stopped:
+            return status
+        reasons = lease.term.reasons
+        _tell(f"error: the command was stopped, as its lease ended: {'; '.join(map(str, reasons))}")
+        return RetryLater.exit_code if reasons[0].rule == EXPIRED else Denied.exit_code
+
+    def _attest(self) -> "Lease":
+        from keyvouch.lease.renewer import Renewer
+
+        options = self._options
+        renewer = Renewer(
+            options.keys,
+            label=options.label,
+            profile=options.profile,
+            simulator=options.simulator,
+            grace=options.grace,
+        )
+        return renewer.begin(options.timeout, lambda why: _tell(f"keyvouch: stopping: {why}"))
+
+    def _environment(self) -> dict[str, str]:
+        paths = {
+            settings.PROFILE: settings.profile_path(self._options.profile),
+            settings.SIMULATOR: settings.simulator_path(self._options.simulator),
+        }
+        ours = {name: str(path.absolute()) for name, path in paths.items() if path}
+        return os.environ | ours | self._storage.environment
+
+    def _note(self, term: "Term") -> None:
+        self._keep_for_sealing(term)
+        self._command.set_deadlines(term.ends, term.keys_until)
+
+    def _keep_for_sealing(self, term: "Term") -> None:
+        """Results are sealed even once the lease is over: the other ways lose or expose them."""
+        if term.keys and self._outputs:
+            self._sealing = term
+
+    def _finish(self, ending: Ending) -> int:
+        for path in ending.replaced:
+            _tell(
+                f"error: the command replaced {path}, so what it wrote there reached the disk; "
+                "that has now been removed: write into the folder, and do not make it anew"
+            )
+        complete = ending.status == 0 and not ending.stopped
+        saved = [self._seal(output, complete=complete) for output in self._outputs]
+        if ending.status:
+            return ending.status if ending.status > 0 else 128 - ending.status
+        return 0 if all(saved) and not ending.replaced else InputError.exit_code
+
+    def _seal(self, output: "Output", *, complete: bool) -> bool:
+        folder, term = self._folders[output.directory], self._sealing
+        try:
+            if term is None:
+                raise KeyvouchError("the run has no keys")
+            target = output.seal(folder, term.keys, simulated=term.simulated, complete=complete)
+        except Exception as error:  # whatever it is, the results must not be wiped
+            kept = self._storage.keep(folder)
+            _tell(
+                f"error: cannot seal {output.target}: {error}",
+                f"The results are kept in {kept}, unencrypted and in memory, until you remove "
+                "them or the machine restarts.",
+            )
+            return False
+        if target is None:
+            _tell(f"keyvouch: {output.directory} is empty, so {output.target} was not written")
+        elif not complete:
+            _tell(f"keyvouch: the command did not finish; what it wrote is sealed in {target}")
+        return True
+
+
+def _tell(*lines: str) -> None:
+    with suppress(OSError):  # a closed terminal must not cost the results
+        print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
