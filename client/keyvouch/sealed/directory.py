@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Callable
+from functools import cached_property
 from itertools import islice
 
 from keyvouch.sealed.envelope import Envelope
@@ -93,6 +94,15 @@ class Directory:
             data = b"".join([*map(plaintext.segment, range(plaintext.last)), plaintext.tail])
         self.manifest = Manifest.from_bytes(data, source.name)
         self._preamble = member_preamble(self.envelope)
+
+    @cached_property
+    def entries(self) -> dict[str, dict[str, int | None]]:
+        """For each folder: by name, a file's size, or None for a folder."""
+        found: dict[str, dict[str, int | None]] = {}
+        for path in (*self.manifest.folders, *self.manifest.sizes):
+            parent, _, name = path.rpartition("/")
+            found.setdefault(parent, {})[name] = self.manifest.sizes.get(path)
+        return found
 
     def is_current(self) -> bool:
         """Whether the manifest on disk still looks like the one that was read."""

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, overload
 
 from keyvouch.sealed import tree
@@ -125,6 +126,15 @@ class SealedFiles:
         encoding = "utf-8-sig" if "r" in mode else "utf-8"
         return file if "b" in mode else io.TextIOWrapper(file, encoding=encoding)
 
+    def sealed_entries(
+        self, folder: StrPath, *, keys: Iterable[str] | None = None, id: str | None = None
+    ) -> Mapping[str, int | None] | None:
+        """What the manifest puts in `folder`: by name, a file's size, or None for a folder.
+
+        Returns None outside a sealed directory. `keys` and `id` are as for `open`.
+        """
+        return self.__entries(folder, self.__wanted(keys, id))
+
     def load_safetensors(
         self,
         path: StrPath,
@@ -221,12 +231,16 @@ class SealedFiles:
         return directory
 
     def __names_in(self, folder: StrPath, wanted: _Wanted) -> list[str]:
+        sizes = self.__entries(folder, wanted)
+        if sizes is None:
+            return [path.name for path in Path(folder).iterdir()]
+        return [name for name, size in sizes.items() if size is not None]
+
+    def __entries(self, folder: StrPath, wanted: _Wanted) -> Mapping[str, int | None] | None:
         place = tree.locate(tree.absolute(folder), self.__directories)
         if place is None:
-            return [path.name for path in Path(folder).iterdir()]
-        members = self.__directory(place, wanted).manifest.sizes
-        parts = (member.rpartition("/") for member in members)
-        return [name for parent, _, name in parts if parent == place.member]
+            return None
+        return MappingProxyType(self.__directory(place, wanted).entries.get(place.member, {}))
 
     def __write(self, file: StrPath) -> Writer:
         path, name = tree.absolute(file), os.fspath(file)
