@@ -12,10 +12,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, overload
 
-from keyvouch.sealed import tree
+from keyvouch.sealed import owner, tree
 from keyvouch.sealed.directory import Directory, check_id, file_envelope, parse_id
 from keyvouch.sealed.envelope import Envelope, new_envelope
 from keyvouch.sealed.header import FileKey, Kind
+from keyvouch.sealed.info import Info
 from keyvouch.sealed.reader import open_reader
 from keyvouch.sealed.source import Plaintext, Source
 from keyvouch.sealed.staging import StagedFile
@@ -171,6 +172,11 @@ class SealedFiles:
 
         with self.open(path, "wb") as file:
             save(tensors, file, metadata)
+
+    def seal(self, src: StrPath, dst: StrPath, *, overwrite: bool = False) -> Info:
+        """Seal a plain file or folder under all the keys. Keep `src` in memory-backed storage."""
+        keys = self.__held().values()
+        return owner.seal(src, dst, keys=keys, overwrite=overwrite, simulated=self.__simulated)
 
     def __held(self) -> dict[KeyId, Key]:
         if (leased := self._leased_keys()) is not None:
