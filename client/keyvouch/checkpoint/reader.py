@@ -87,7 +87,7 @@ class SealedReader(StorageReader):
         extents: dict[MetadataIndex, Extent] = self._metadata.storage_data
         in_order = sorted(plan.items, key=lambda item: extents[item.storage_index])
         for name, items in groupby(in_order, lambda item: extents[item.storage_index][0]):
-            with self._folder.open_shard(name) as file:
+            with self._folder.open_shard(name) as file, torch.no_grad():
                 for item in items:
                     self._read_item(file, item, extents[item.storage_index], planner)
         done: Future[None] = Future()
@@ -102,7 +102,7 @@ class SealedReader(StorageReader):
         if item.type == LoadItemType.BYTE_IO:
             planner.load_bytes(item, io.BytesIO(file.read(length)))
             return
-        target = planner.resolve_tensor(item).detach()
+        target = planner.resolve_tensor(item)
         if target.shape != item.lengths:
             raise InputError(
                 f"{item.storage_index.fqn} has shape {list(item.lengths)} in the checkpoint, "
@@ -133,7 +133,7 @@ def _read_values(
         file.seek(offsets[0] * math.prod(stored[1:]) * dtype.itemsize, os.SEEK_CUR)
         offsets[0] = 0
     in_place = (target.shape, target.dtype) == (shape, dtype) and _is_flat_memory(target)
-    rows = target if in_place else torch.empty(shape, dtype=dtype, device="cpu")
+    rows = target.detach() if in_place else torch.empty(shape, dtype=dtype, device="cpu")
     memory = rows.as_strided((rows.numel(),), (1,)).view(torch.uint8).numpy()
     if cast(io.BufferedReader, file).readinto(memory.data) != rows.nbytes:
         raise VerificationError(f"the shard with {item.storage_index.fqn} ends early")
