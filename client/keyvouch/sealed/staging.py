@@ -16,8 +16,6 @@ _OWN_DESCRIPTORS = "/proc/self/fd"
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # Up to this many files of a tree stay nameless until the end, and are synced one by one.
 _FEW_FILES = 64
-_SYNC_FILE_RANGE_WRITE = 2
-_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class Output:
@@ -48,10 +46,9 @@ class Output:
 
     def start_write_back(self, start: int, end: int) -> None:
         """Let the disk work while we encrypt, so that the final sync has little left to do."""
-        # Not posix_fadvise, which also drops the pages that the next reader wants.
-        if hasattr(_LIBC, "sync_file_range"):
-            span = ctypes.c_int64(start), ctypes.c_int64(end - start)
-            _LIBC.sync_file_range(self._descriptor, *span, _SYNC_FILE_RANGE_WRITE)
+        if hasattr(os, "posix_fadvise"):
+            # On Linux this advice starts writing the range, and keeps pages that are dirty.
+            os.posix_fadvise(self._descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
 
 
 class StagedFile(Output):
@@ -199,12 +196,13 @@ def _make_parents(path: Path, mode: int) -> None:
 
 def _sync_file_system(path: Path) -> None:
     """One flush for a whole tree, where a sync for each file would take milliseconds each."""
-    if not hasattr(_LIBC, "syncfs"):
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "syncfs"):
         os.sync()
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        if _LIBC.syncfs(descriptor):
+        if libc.syncfs(descriptor):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     finally:
         os.close(descriptor)
