@@ -35,8 +35,10 @@ def run_command(command: Callable[[], object]) -> None:
     """Run a command, turning its errors into a cause on standard error and an exit code."""
     # gRPC's core would repeat, on standard error, what our own message says.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # Unwind on SIGTERM as on Ctrl-C, so that partial output is removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Unwind as on Ctrl-C, so that partial output is removed.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         command()
     except KeyvouchError as error:
