@@ -8,6 +8,7 @@ from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import Collateral, Evidence, NotGenuine, Trust
 from keyvouch_attest.intent import Intent, device_nonce, report_data
 from keyvouch_attest.machine import VerifiedMachine, verify_machine
+from keyvouch_attest.names import owner_of
 from keyvouch_attest.policy import Appraisal, Policy
 from keyvouch_attest.policy.fields import one_of
 from keyvouch_attest.policy.snp import SnpReportRules
@@ -32,7 +33,8 @@ class Decision:
     @property
     def lease_seconds(self) -> int:
         leases = [key.policy.lease for key in self.keys if key.policy]
-        return int(min(leases).total_seconds()) if self.appraisal.passed else 0
+        lease = min([*leases, self.appraisal.lasts])
+        return int(lease.total_seconds()) if self.appraisal.passed else 0
 
 
 def decide(
@@ -47,7 +49,7 @@ def decide(
     records = {name: state.keys.get(name) for name in intent.keys}
     keys = tuple(key for key in records.values() if key)
     policies = [(key, key.policy) for key in keys if key.policy]
-    key_failures = tuple(_key_failures(records))
+    key_failures = tuple(_key_failures(records, state))
 
     # `State` lets only test keys name a simulator.
     roots = frozenset(root for _, policy in policies for root in policy.simulator_roots)
@@ -60,13 +62,20 @@ def decide(
         return _screened(replace(authentic, keys=keys), [policy for _, policy in policies])
 
     # Every key's policy accepts this machine, and the other keys that the job would hold.
-    appraisals = [Appraisal(key_failures)]
+    appraisals = [Appraisal((*key_failures, *state.holds.quarantine_failures(machine)))]
     owners = {key.owner for key in keys} | intent.other_brokers
     for key, policy in policies:
-        company = Appraisal(tuple(_company_failures(policy, owners - {key.owner})))
-        appraisal = Appraisal.of_all([company, policy.appraise(machine, now)])
+        appraisal = appraise_for_key(policy, machine, owners - {key.owner}, now)
         appraisals.append(_under(key.name, appraisal))
     return replace(authentic, appraisal=Appraisal.of_all(appraisals), keys=keys)
+
+
+def appraise_for_key(
+    policy: Policy, machine: VerifiedMachine, others: set[str], now: datetime
+) -> Appraisal:
+    """`others` are the other owners and brokers whose keys the job would hold."""
+    company = Appraisal(tuple(_company_failures(policy, others)))
+    return Appraisal.of_all([company, policy.appraise(machine, now)])
 
 
 def authenticate(
@@ -134,10 +143,14 @@ def _credence(policy: Policy, said: Hearsay) -> Credence:
     return max(credences, default=Credence.NONE)
 
 
-def _key_failures(records: dict[str, KeyRecord | None]) -> Iterator[Reason]:
+def _key_failures(records: dict[str, KeyRecord | None], state: State) -> Iterator[Reason]:
     for name, key in records.items():
         if key is None:
             yield Reason("key.unknown", "there is no such key", key=name)
+        elif not key.versions:
+            yield Reason("key.revoked", "its owner has revoked it", key=name)
+        elif owner_of(name) in state.holds.owners:
+            yield Reason("owner.frozen", "the broker's operator has frozen its owner", key=name)
         elif key.policy is None:
             yield Reason("key.no_policy", "its owner has not set a policy", key=name)
     if len({key.test for key in records.values() if key}) > 1:
@@ -165,4 +178,5 @@ def _company_failures(policy: Policy, others: set[str]) -> Iterator[Reason]:
 
 def _under(key: str, appraisal: Appraisal) -> Appraisal:
     groups = (appraisal.denials, appraisal.pending, appraisal.waived)
-    return Appraisal(*(tuple(replace(reason, key=key) for reason in group) for group in groups))
+    denials, pending, waived = (tuple(replace(one, key=key) for one in each) for each in groups)
+    return Appraisal(denials, pending, waived, appraisal.lasts)

@@ -25,6 +25,10 @@ class VerifiedMachine:
         return (self.cpu, *self.devices)
 
     @property
+    def hardware_ids(self) -> frozenset[str]:
+        return frozenset(part.identity for part in self.parts if part.identity)
+
+    @property
     def simulator_roots(self) -> frozenset[str]:
         return frozenset(root for part in self.parts for root in part.simulator_roots)
 

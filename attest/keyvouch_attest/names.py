@@ -25,6 +25,15 @@ def owner_of(key_name: str) -> str:
     return owner
 
 
+def split_version(text: str) -> tuple[str, int | None]:
+    """Check owner/key or owner/key@version, and return the name and the version."""
+    name, at, digits = text.partition("@")
+    owner_of(name)
+    if at and not (digits.isdecimal() and len(digits) < 10 and int(digits)):
+        raise InputError(f"{text[:300]!r} has no valid version: use a number, as in {name}@1")
+    return name, int(digits) if at else None
+
+
 def check_key_names(key_names: Sequence[str]) -> Sequence[str]:
     """Check the keys of one request."""
     if not 1 <= len(key_names) <= limits.KEYS_PER_REQUEST:

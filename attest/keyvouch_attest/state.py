@@ -1,13 +1,14 @@
 """Who may do what. This is a fold over the log's administrative entries, and nothing else."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import NoReturn
 
-from keyvouch_attest import names, wire
+from keyvouch_attest import limits, names, wire
 from keyvouch_attest.errors import Denied, InputError, Reason
+from keyvouch_attest.holds import Holds
 from keyvouch_attest.identity import PublicIdentity, fingerprint_of
 from keyvouch_attest.policy import Policy
 from keyvouch_attest.statements import Authentic, caller_of
@@ -29,9 +30,11 @@ class KeyRecord:
     owner: str  # fingerprint
     test: bool
     created_ms: int
-    versions: dict[int, says.SignedStatement]  # each with the owner's commitment
+    versions: dict[int, says.SignedStatement]  # those not revoked, with the owner's commitments
     policy_version: int = 0
     policy_statement: says.SignedStatement | None = None
+    last_version: int = 1  # revoked or not
+    revoked: bool = False  # the whole key, for good
 
     @cached_property
     def policy(self) -> Policy | None:
@@ -68,6 +71,7 @@ class State:
         self.owners = Members("owner")
         self.auditors = Members("auditor")
         self.keys: dict[str, KeyRecord] = {}
+        self.holds = Holds()
         self.revocations: dict[str, tuple[bytes, ...]] = {}  # vendors' words, by slot
         self.intel_evaluation: int | None = None  # until the operator sets one, Intel's standard
         self.token_key_version = 1
@@ -77,6 +81,7 @@ class State:
     def authorize(self, said: Authentic) -> None:
         """Raise unless the signer may make this statement now."""
         self._check_role(said)
+        self._check_not_frozen(said)
         match body := said.body:
             case says.AdmitOwner():
                 self.owners.check_new(body.name, body.identity)
@@ -84,13 +89,24 @@ class State:
                 self.auditors.check_new(body.name, body.identity)
             case says.CreateKey():
                 self._check_new_key(said.signer, body)
+            case says.RotateKey():
+                _check_new_version(self._living_key(said.signer, body.name), body)
+            case says.RevokeKey():
+                _check_revocation(self._living_key(said.signer, body.name), body)
             case says.SetPolicy():
-                self._check_new_policy(self._own_key(said.signer, body.name), body)
-            case says.GetPolicy():
+                self._check_new_policy(self._living_key(said.signer, body.name), body)
+            case says.GetPolicy() | says.ListReleases() | says.ReadEvidence():
                 self._own_key(said.signer, body.name)
             case says.FetchKeys():
                 for name in names.check_key_names(body.names):
-                    self._own_key(said.signer, name)
+                    if not self._living_key(said.signer, name).versions:
+                        _deny("key.revoked", f"every version of {name} is revoked: rotate it")
+            case says.FreezeOwner():
+                if names.check_name(body.name) not in self.owners.names.values():
+                    _deny("member.unknown", f"there is no owner named {body.name}")
+                self.holds.check(body)
+            case says.Quarantine():
+                self.holds.check(body)
             case says.RaiseIntelEvaluation():
                 if body.number <= (current := self.intel_evaluation or 0):
                     _deny("tdx.evaluation_lowered", f"the number must be higher than {current}")
@@ -122,6 +138,17 @@ class State:
                     body.name, said.signer, body.test, time_ms, versions
                 )
                 bisect.insort(self._key_names, body.name)
+            case says.RotateKey():
+                key = self.keys[body.name]
+                versions = key.versions | {body.version: said.signed}
+                self.keys[key.name] = replace(key, versions=versions, last_version=body.version)
+            case says.RevokeKey():
+                key = self.keys[body.name]
+                versions = {} if body.whole_key else key.versions.copy()
+                versions.pop(body.version, None)
+                self.keys[key.name] = replace(key, versions=versions, revoked=body.whole_key)
+            case says.FreezeOwner() | says.Quarantine():
+                self.holds.apply(body, time_ms)
             case says.SetPolicy():
                 self.keys[body.name] = replace(
                     self.keys[body.name], policy_version=body.version, policy_statement=said.signed
@@ -145,6 +172,15 @@ class State:
             message = f"this identity is not an {role} on this broker"
             raise Denied([Reason(f"caller.not_{role}", message, found=said.signer)])
 
+    def _check_not_frozen(self, said: Authentic) -> None:
+        """A frozen owner may still look, and make its keys safe for the thaw."""
+        hold = self.holds.owners.get(self.owners.names.get(said.signer, ""))
+        if hold and (
+            isinstance(said.body, says.FetchKeys | says.CreateKey)
+            or (isinstance(said.body, says.SetPolicy) and not hold.recovered)
+        ):
+            _deny("owner.frozen", f"the broker's operator has frozen you: {hold.reason}")
+
     def _check_owns(self, signer: str, key_name: str) -> None:
         own_name = self.owners.names[signer]
         if names.owner_of(key_name) != own_name:
@@ -156,10 +192,17 @@ class State:
             _deny("key.unknown", f"there is no key {name}")
         return self.keys[name]
 
+    def _living_key(self, signer: str, name: str) -> KeyRecord:
+        key = self._own_key(signer, name)
+        if key.revoked:
+            _deny("key.revoked", f"the key {name} is revoked")
+        return key
+
     def _check_new_key(self, signer: str, body: says.CreateKey) -> None:
         self._check_owns(signer, body.name)
         if body.name in self.keys:
-            _deny("key.exists", f"the key {body.name} already exists")
+            state = "was revoked" if self.keys[body.name].revoked else "already exists"
+            _deny("key.exists", f"the key {body.name} {state}, and a name is never reused")
         if body.version != 1 or len(body.commitment) != _COMMITMENT_BYTES:
             raise InputError("a new key needs version 1 and a 32-byte commitment")
 
@@ -172,6 +215,31 @@ class State:
                 _deny("policy.production_key", "only a test key's policy may name a simulator")
             if not self.accepts_simulators:
                 _deny("policy.production_broker", "this broker does not accept simulators")
+
+
+def _check_new_version(key: KeyRecord, body: says.RotateKey) -> None:
+    if body.version != key.last_version + 1:
+        _deny("key.version", f"{key.name} is now at version {key.last_version}")
+    if body.test != key.test or len(body.commitment) != _COMMITMENT_BYTES:
+        raise InputError("a new version needs its key's test flag and a 32-byte commitment")
+    if len(key.versions) >= limits.KEY_VERSIONS:
+        _deny("key.too_many_versions", f"{key.name} has {len(key.versions)} versions: revoke one")
+
+
+def _check_revocation(key: KeyRecord, body: says.RevokeKey) -> None:
+    if not body.whole_key:
+        check_revocable(key.name, body.version, key.versions, key.last_version)
+
+
+def check_revocable(name: str, version: int, versions: Collection[int], last_version: int) -> None:
+    if not 1 <= version <= last_version:
+        _deny("key.unknown", f"there is no {name}@{version}")
+    if version not in versions:
+        _deny("key.revoked", f"{name}@{version} is already revoked")
+    # New files would otherwise be sealed under a version that its owner had moved away from.
+    if version == last_version and len(versions) > 1:
+        message = f"{name}@{version} is what new files are sealed under: rotate the key first"
+        _deny("key.newest_version", message)
 
 
 def _deny(rule: str, message: str) -> NoReturn:

@@ -11,7 +11,7 @@ from keyvouch_attest.framing import frame
 from keyvouch_attest.identity import Identity, fingerprint_of
 from keyvouch_attest.signatures import is_signed
 from keyvouch_proto.v1 import broker_pb2
-from keyvouch_proto.v1.statements_pb2 import SignedStatement, Statement
+from keyvouch_proto.v1.statements_pb2 import CreateKey, RotateKey, SignedStatement, Statement
 
 # Every RPC by name. A statement's type has the name of the one RPC that takes it.
 RPCS = {
@@ -67,6 +67,12 @@ class Authentic:
     def body(self) -> Message:
         body: Message = getattr(self.statement, str(self.statement.WhichOneof("body")))
         return body
+
+    @property
+    def new_key(self) -> CreateKey | RotateKey:
+        """The commitment to one version of a key. Any other statement gives an empty one."""
+        body = self.body
+        return body if isinstance(body, RotateKey) else self.statement.create_key
 
     @property
     def type(self) -> str:

@@ -27,6 +27,7 @@ class Write:
     # Raises if what the entry was decided on has changed, so log order is authorisation order.
     recheck: Callable[[], None] = lambda: None
     secrets: Sequence[SecretRow] = ()
+    hardware: frozenset[str] = frozenset()  # the ids in its evidence
 
     @cached_property
     def body(self) -> bytes:
@@ -58,6 +59,7 @@ class _Growth:
         self.batch.entries.append(row)
         self.batch.objects.update(write.objects)
         self.batch.secrets.extend(write.secrets)
+        self.batch.hardware |= write.hardware
         return position
 
     def head(self) -> Head:
@@ -89,6 +91,7 @@ class Ledger:
         self.state = recovered.state
         self.spent = SpentChallenges(watermark=self._head.size)
         self.collateral = CollateralCache(store.collateral())
+        self._hardware: set[str] = set()  # known to be stored
         self.checkpoint = self._publish(sync=True)
 
     def append(self, writes: Sequence[Write]) -> list[Receipt | KeyvouchError]:
@@ -99,6 +102,7 @@ class Ledger:
         growth = _Growth(self._frontier, self._head.fold)
         spending: dict[Challenge, int] = {}
         placed = [self._place(write, growth, spending) for write in writes]
+        growth.batch.hardware = growth.batch.hardware - self._hardware
         slots = growth.batch.collateral = self.collateral.take_unsaved()
         if growth.batch.entries or slots:
             head = growth.head()
@@ -109,6 +113,7 @@ class Ledger:
                 self.collateral.mark_unsaved(slots)
                 raise
             self._head, self._frontier = head, growth.frontier
+            self._hardware |= growth.batch.hardware
             for challenge, position in spending.items():
                 self.spent.spend(challenge, position)
             changed = any(row.administrative for row in growth.batch.entries)

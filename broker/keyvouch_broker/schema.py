@@ -80,3 +80,6 @@ issuers = Table(
     Column("hash", LargeBinary, primary_key=True),
     Column("body", LargeBinary, nullable=False),
 )
+
+# The chips and GPUs in logged evidence. It only catches a mistyped quarantine.
+hardware = Table("hardware", metadata, Column("id", Text, primary_key=True))

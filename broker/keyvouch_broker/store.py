@@ -11,13 +11,23 @@ from keyvouch_attest.errors import VerificationError
 from keyvouch_attest.evidence import Collateral
 from keyvouch_attest.framing import sha256
 from keyvouch_broker import clock
-from keyvouch_broker.schema import collateral, entries, head, issuers, objects, secrets, wants
+from keyvouch_broker.schema import (
+    collateral,
+    entries,
+    hardware,
+    head,
+    issuers,
+    objects,
+    secrets,
+    wants,
+)
 
 _HASH_BYTES = 32
 _HEAD_ID = 1
 
 _INSERT_ENTRY = entries.insert()
 _INSERT_OBJECT = insert(objects).on_conflict_do_nothing()
+_INSERT_HARDWARE = insert(hardware).on_conflict_do_nothing()
 _SWAP_HEAD = (
     head.update().where(head.c.value == sa.bindparam("old")).values(value=sa.bindparam("new"))
 )
@@ -54,6 +64,7 @@ class Batch:
     objects: dict[bytes, bytes] = field(default_factory=dict)
     secrets: list[SecretRow] = field(default_factory=list)
     collateral: Mapping[str, Sequence[Collateral]] = field(default_factory=dict)  # whole slots
+    hardware: set[str] = field(default_factory=set)
 
 
 class Store:
@@ -77,6 +88,8 @@ class Store:
                 connection.execute(_INSERT_OBJECT, rows)
             if batch.secrets:
                 connection.execute(secrets.insert(), [row._asdict() for row in batch.secrets])
+            if batch.hardware:
+                connection.execute(_INSERT_HARDWARE, [{"id": each} for each in batch.hardware])
             if batch.collateral:
                 _replace_slots(connection, batch.collateral)
 
@@ -116,6 +129,11 @@ class Store:
                 start = clock.moment(row.issued_ms)
                 end = None if row.expires_ms is None else clock.moment(row.expires_ms)
                 yield Collateral(row.slot, row.body, start, row.permanent, row.revokes, end)
+
+    def has_met(self, hardware_id: str) -> bool:
+        query = sa.select(hardware.c.id).where(hardware.c.id == hardware_id)
+        with self._engine.connect() as connection:
+            return connection.scalar(query) is not None
 
     def wants(self) -> list[WantRow]:
         with self._engine.connect() as connection:

@@ -67,7 +67,7 @@ def _committed(item: KeyBundle.Key, broker: bytes, owners: dict[str, str]) -> Ke
         said = Authentic.verify(item.creation, broker=broker)
     except Denied as error:
         raise VerificationError(f"a key lacks its owner's commitment: {error.reasons[0]}") from None
-    body = said.statement.create_key
+    body = said.new_key
     key = Key(KeyId(fingerprint_of(broker), body.name, body.version), body.test, item.secret)
     if owners.get(body.name) != said.signer:
         raise VerificationError("a key's commitment is not signed by the owner that the log names")

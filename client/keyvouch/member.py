@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from google.protobuf.message import Message
 
@@ -15,7 +15,7 @@ from keyvouch.grants import open_grant
 from keyvouch.settings import StrPath
 from keyvouch.signed_calls import Answer, SignedCalls
 from keyvouch_attest import hpke, messages, names
-from keyvouch_attest.errors import Reason, VerificationError
+from keyvouch_attest.errors import Denied, Reason, VerificationError
 from keyvouch_attest.identity import Identity, PublicIdentity
 from keyvouch_attest.keys import KEY_BYTES, Key, KeyId
 from keyvouch_attest.profile import Profile
@@ -33,10 +33,25 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class KeyInfo:
     name: str
-    versions: tuple[int, ...]
+    versions: tuple[int, ...]  # those not revoked
     test: bool
     policy_version: int  # 0 while it has no policy, and so is never released
     created: datetime
+    last_version: int = 1  # revoked or not
+    revoked: bool = False  # the whole key
+    frozen: bool = False  # its owner, by the operator
+
+    @property
+    def revoked_versions(self) -> tuple[int, ...]:
+        return tuple(each for each in range(1, self.last_version + 1) if each not in self.versions)
+
+
+@dataclass(frozen=True)
+class HoldInfo:
+    kind: Literal["freeze", "quarantine"]
+    subject: str  # an owner's name, or a hardware id
+    reason: str
+    since: datetime
 
 
 @dataclass(frozen=True)
@@ -82,17 +97,38 @@ class Member:
         body = says.CreateKey(name=name, version=1, test=test, commitment=key.commitment)
         return KeyInfo(name, (1,), test, 0, self._command(body, key.secret))
 
+    def rotate_key(self, name: str) -> int:
+        """Make the version that new files are sealed under, and return its number."""
+        info = self.get_key(name)
+        version = info.last_version + 1
+        key = Key(KeyId(self.broker, name, version), info.test, secrets.token_bytes(KEY_BYTES))
+        body = says.RotateKey(name=name, version=version, test=key.test, commitment=key.commitment)
+        self._command(body, key.secret)
+        return version
+
+    def revoke_key(self, name: str) -> None:
+        """Withdraw owner/key, or one version owner/key@V, from jobs and its owner, for good."""
+        name, version = names.split_version(name)
+        if version is None:
+            self._command(says.RevokeKey(name=name, whole_key=True))
+        else:
+            self._command(says.RevokeKey(name=name, version=version))
+
+    def get_key(self, name: str) -> KeyInfo:
+        names.owner_of(name)
+        for key in self.list_keys():
+            if key.name == name:
+                return key
+        raise Denied([Reason("key.unknown", f"you have no key {name}")])
+
     def list_keys(self) -> list[KeyInfo]:
         keys: list[KeyInfo] = []
         while page := self._ask(says.ListKeys(after=keys[-1].name if keys else "")).reply.keys.keys:
-            keys += (
-                KeyInfo(k.name, tuple(k.versions), k.test, k.policy_version, _time(k.created_ms))
-                for k in page
-            )
+            keys += map(_key_info, page)
         return keys
 
     def fetch_keys(self, key_names: Sequence[str]) -> list[Key]:
-        """Every version of the owner's own keys, to seal or unseal with. This is logged."""
+        """Each unrevoked version of the owner's keys, to seal or unseal with. This is logged."""
         wanted = names.check_key_names(list(dict.fromkeys(key_names)))
         recipient = hpke.Recipient.generate()
         answer = self._ask(says.FetchKeys(names=wanted, recipient=recipient.public_key))
@@ -125,11 +161,47 @@ class Member:
             raise VerificationError(f"the broker holds a policy for {name} that you did not sign")
         return SignedPolicy(body.version, body.toml)
 
+    def list_releases(self, name: str, *, before: int = 0, since_ms: int = 0) -> Reply.Releases:
+        """One page of a search for the key's releases, from the end of the log backwards."""
+        body = says.ListReleases(name=name, before=before, since_ms=since_ms)
+        return self._ask(body).reply.releases
+
+    def read_evidence(self, name: str, indexes: Sequence[int]) -> Reply.Records:
+        """The evidence behind these releases of the key, for as many as fit in one reply."""
+        return self._ask(says.ReadEvidence(name=name, indexes=indexes)).reply.records
+
     def admit_owner(self, name: str, identity: PublicIdentity) -> None:
         self._command(says.AdmitOwner(name=names.check_name(name), identity=identity.to_bytes()))
 
     def admit_auditor(self, name: str, identity: PublicIdentity) -> None:
         self._command(says.AdmitAuditor(name=names.check_name(name), identity=identity.to_bytes()))
+
+    def freeze(self, owner: str, reason: str, *, lift: bool = False) -> None:
+        """Stop an owner's keys from leaving the broker, or with `lift` let them again."""
+        self._command(says.FreezeOwner(name=names.check_name(owner), reason=reason, lift=lift))
+
+    def quarantine(
+        self, hardware_id: str, reason: str, *, lift: bool = False, unseen: bool = False
+    ) -> str:
+        """Deny each machine with this chip or GPU. Returns the id as it is logged.
+
+        An id that the broker has never met is taken for a typing error, unless `unseen`.
+        """
+        from keyvouch_attest.holds import parse_hardware_id  # it loads every verifier
+
+        parsed = parse_hardware_id(hardware_id)
+        self._command(says.Quarantine(hardware_id=parsed, reason=reason, lift=lift, unseen=unseen))
+        return parsed
+
+    def list_holds(self) -> list[HoldInfo]:
+        held = self._ask(says.ListHolds()).reply.holds
+        return [
+            *(HoldInfo("freeze", h.subject, h.reason, _time(h.since_ms)) for h in held.owners),
+            *(
+                HoldInfo("quarantine", h.subject, h.reason, _time(h.since_ms))
+                for h in held.hardware
+            ),
+        ]
 
     def rotate_token_key(self, *, revoke: bool = False) -> None:
         """Sign tokens with a new key. With `revoke`, those already issued stop verifying."""
@@ -199,6 +271,19 @@ class Member:
         if entry.command.statement != answer.statement_hash:
             raise VerificationError("the broker's receipt is for another command")
         return _time(entry.time_ms)
+
+
+def _key_info(key: Reply.Keys.Key) -> KeyInfo:
+    return KeyInfo(
+        name=key.name,
+        versions=tuple(key.versions),
+        test=key.test,
+        policy_version=key.policy_version,
+        created=_time(key.created_ms),
+        last_version=key.last_version,
+        revoked=key.revoked,
+        frozen=key.frozen,
+    )
 
 
 def _time(time_ms: int) -> datetime:

@@ -50,7 +50,10 @@ def decide(
     if (machine := authentic.machine) is None:
         return authentic
     # The machine chose the policy, so its waivers cannot excuse what the baseline refuses.
-    appraisals = [_baseline(machine, now)]
+    appraisals = [
+        _baseline(machine, now),
+        Appraisal(tuple(state.holds.quarantine_failures(machine))),
+    ]
     if intent.policy:
         appraisals.append(Policy.parse(intent.policy).appraise(machine, now))
     elif vmpl := machine.cpu.claims().get("vmpl"):
@@ -58,7 +61,7 @@ def decide(
         appraisals.append(Appraisal((Reason("snp.vmpl", message, str(vmpl), "0", "cpu"),)))
     both = Appraisal.of_all(appraisals)
     denials, pending = (tuple(dict.fromkeys(group)) for group in (both.denials, both.pending))
-    return replace(authentic, appraisal=Appraisal(denials, pending))
+    return replace(authentic, appraisal=Appraisal(denials, pending, lasts=both.lasts))
 
 
 def claims(
@@ -82,7 +85,7 @@ def claims(
         "iss": issuer,
         "aud": intent.audience,
         "iat": time_ms // 1000,
-        "exp": time_ms // 1000 + tokens.LIFETIME_SECONDS,
+        "exp": time_ms // 1000 + min(tokens.LIFETIME_SECONDS, int(verdict.lasts.total_seconds())),
         "eat_nonce": intent.nonce,
         "eat_profile": tokens.EAR_PROFILE,
         "ear_verifier_id": {"developer": "Keyvouch", "build": _build()},

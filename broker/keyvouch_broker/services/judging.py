@@ -24,7 +24,7 @@ class Judged:
 def judge(broker: Broker, decide: Callable[..., Decision], sender: str) -> Judged:
     """`decide` takes `now` and `stored`. Refusals that no machine can be blamed for are raised."""
     cache, state, fetcher = broker.ledger.collateral, broker.ledger.state, broker.keeper.fetcher
-    evaluation = state.intel_evaluation
+    evaluation, holds = state.intel_evaluation, state.holds.changes
     time_ms, revocations_seen = clock.now_ms(), cache.revocations_seen
     decision = decide(now=clock.moment(time_ms), stored=cache.bodies)
     broker.keeper.keep(decision.collateral)
@@ -42,6 +42,8 @@ def judge(broker: Broker, decide: Callable[..., Decision], sender: str) -> Judge
             raise changed("a revocation")
         if state.intel_evaluation != evaluation:
             raise changed("a new evaluation number")
+        if state.holds.changes != holds:
+            raise changed("a freeze or quarantine")
 
     # A cloud provider's key and a masked chip name no machine, and must not all share one.
     payer = decision.machine.cpu.identity or sender

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 from keyvouch_attest import limits, wire
 from keyvouch_attest.errors import Denied, InputError, Reason, VerificationError
 from keyvouch_attest.framing import sha256
+from keyvouch_attest.holds import Hold
 from keyvouch_attest.keys import KEY_BYTES, Key, KeyId
+from keyvouch_attest.names import owner_of
 from keyvouch_attest.state import Members
 from keyvouch_attest.statements import Authentic, new_key_context, reply_message
 from keyvouch_attest.tlog import merkle
@@ -17,7 +19,8 @@ from keyvouch_broker.core import Broker
 from keyvouch_broker.ledger import Write
 from keyvouch_broker.records import Objects, outcome_keys
 from keyvouch_broker.recovery import extends
-from keyvouch_broker.services import collateral
+from keyvouch_broker.services import collateral, releases
+from keyvouch_broker.services.judging import changed
 from keyvouch_broker.services.workers import Workers
 from keyvouch_broker.store import SecretRow
 from keyvouch_proto.v1 import statements_pb2 as says
@@ -68,13 +71,20 @@ class MemberCalls:
         match body := said.body:
             case says.AdmitOwner() | says.AdmitAuditor() | says.SetPolicy():
                 return self._command(said, challenge)
-            case says.RaiseIntelEvaluation():
+            case says.RaiseIntelEvaluation() | says.RevokeKey() | says.FreezeOwner():
                 return self._command(said, challenge)
+            case says.Quarantine():
+                self._check_met(body)
+                return self._command(said, challenge)
+            case says.ListHolds():
+                holds = self._state.holds
+                owners, hardware = _holds(holds.owners), _holds(holds.hardware)
+                return Reply(holds=Reply.Holds(owners=owners, hardware=hardware))
             case says.ImportCollateral():
                 return Reply(imported=collateral.take_in(self._broker, body))
             case says.ReadCollateral():
                 return Reply(collateral=collateral.read(self._broker, body))
-            case says.CreateKey():
+            case says.CreateKey() | says.RotateKey():
                 return self._command(said, challenge, [self._new_key(said, request.wrapped_secret)])
             case says.RotateTokenKey():
                 return self._rotate_token_key(said, challenge)
@@ -84,9 +94,13 @@ class MemberCalls:
                 return Reply(keys=self._list_keys(said.signer, body.after))
             case says.GetPolicy():
                 return Reply(policy=self._state.keys[body.name].policy_statement)
+            case says.ListReleases():
+                return Reply(releases=releases.search(self._broker, body))
+            case says.ReadEvidence():
+                return Reply(records=releases.read(self._broker, body))
             case says.ListMembers():
-                owners, auditors = map(_members, (self._state.owners, self._state.auditors))
-                return Reply(members=Reply.Members(owners=owners, auditors=auditors))
+                named, auditors = map(_members, (self._state.owners, self._state.auditors))
+                return Reply(members=Reply.Members(owners=named, auditors=auditors))
             case says.ReadEntries():
                 end = min(body.start + min(body.count, _PAGE), self._ledger.checkpoint.size)
                 return Reply(entries=_page(store.entries(min(body.start, end), end)))
@@ -106,6 +120,11 @@ class MemberCalls:
         write = Write(entry, objects, challenge, lambda: self._state.authorize(said), secrets)
         return Reply(receipt=self._broker.writer.submit(write).result())
 
+    def _check_met(self, body: says.Quarantine) -> None:
+        if not (body.lift or body.unseen or self._broker.store.has_met(body.hardware_id)):
+            message = "this broker has never met that chip or GPU: check the id, or add --unseen"
+            raise Denied([Reason("hardware.unseen", message, body.hardware_id)])
+
     def _rotate_token_key(self, said: Authentic, challenge: Challenge) -> Reply:
         with self._rotating:  # or two rotations would both make the same version
             current = self._state.token_key_version
@@ -114,7 +133,7 @@ class MemberCalls:
             return self._command(said, challenge, token_keys.new_rows(self._broker.keys, fresh))
 
     def _new_key(self, said: Authentic, wrapped: bytes) -> SecretRow:
-        body, identity = said.statement.create_key, self._broker.identity
+        body, identity = said.new_key, self._broker.identity
         try:
             secret = identity.recipient.unwrap(wrapped, context=new_key_context(said.signed))
         except VerificationError as error:
@@ -132,8 +151,13 @@ class MemberCalls:
         outcome = objects.add_message(Outcome(keys=outcome_keys(keys, given=True)))
         access = Entry.Access(statement=statement, outcome=outcome, wrapped_keys=sha256(wrapped))
         entry = Entry(time_ms=clock.now_ms(), access=access)
-        write = Write(entry, objects, challenge, lambda: self._state.authorize(said))
-        receipt = self._broker.writer.submit(write).result()
+
+        def recheck() -> None:
+            self._state.authorize(said)
+            if [self._state.keys[name] for name in body.names] != keys:
+                raise changed("a change to a key")
+
+        receipt = self._broker.writer.submit(Write(entry, objects, challenge, recheck)).result()
         return Grant(wrapped_keys=wrapped, outcome=objects[outcome], receipt=receipt)
 
     def _list_keys(self, owner: str, after: str) -> Reply.Keys:
@@ -145,6 +169,9 @@ class MemberCalls:
                 test=key.test,
                 policy_version=key.policy_version,
                 created_ms=key.created_ms,
+                last_version=key.last_version,
+                revoked=key.revoked,
+                frozen=owner_of(key.name) in self._state.holds.owners,
             )
         return page
 
@@ -153,6 +180,13 @@ def _members(members: Members) -> list[Reply.Members.Member]:
     return [
         Reply.Members.Member(name=name, fingerprint=fingerprint)
         for fingerprint, name in members.names.copy().items()
+    ]
+
+
+def _holds(holds: dict[str, Hold]) -> list[Reply.Holds.Hold]:
+    return [
+        Reply.Holds.Hold(subject=subject, reason=hold.reason, since_ms=hold.since_ms)
+        for subject, hold in holds.copy().items()
     ]
 
 

@@ -70,12 +70,12 @@ class Release:
         def recheck() -> None:
             judged.recheck_revocations()
             if [state.keys[name] for name in intent.keys if name in state.keys] != [*decision.keys]:
-                raise changed("a policy")
+                raise changed("a change to a key or its policy")
 
         objects = Objects()
         logged, answer = self._record(intent, evidence, decision, machine, objects)
         entry = Entry(time_ms=judged.time_ms, decision=logged)
-        return Write(entry, objects, challenge, recheck), answer
+        return Write(entry, objects, challenge, recheck, hardware=machine.hardware_ids), answer
 
     def _record(
         self,

@@ -63,4 +63,5 @@ class Tokens:
             audience=intent.audience,
             rules_version=RULES_VERSION,
         )
-        return Write(Entry(time_ms=judged.time_ms, token=token), objects, challenge, recheck), jwt
+        entry = Entry(time_ms=judged.time_ms, token=token)
+        return Write(entry, objects, challenge, recheck, hardware=machine.hardware_ids), jwt

@@ -1,5 +1,6 @@
 """`keyvouch admin`: the operator's commands."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,9 @@ app.add_typer(collateral.app, name="collateral")
 
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="Never reused.")]
 _Public = Annotated[Path, typer.Argument(metavar="PUBLIC_IDENTITY", help="Their .pub file.")]
+_Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why. It goes into the log.")]
+_Lift = Annotated[bool, typer.Option("--lift", help="Undo it.")]
+_NO_REASON = "no reason given"  # an emergency stop should not fail for want of one
 
 
 @app.command()
@@ -74,6 +78,69 @@ def members(
     else:
         rows = ((role, *member) for role, each in roles.items() for member in each.items())
         print_table(("ROLE", "NAME", "FINGERPRINT"), rows)
+
+
+@app.command()
+def freeze(
+    name: Annotated[str, typer.Argument(metavar="OWNER", help="As in `admin members`.")],
+    reason: _Reason = _NO_REASON,
+    lift: _Lift = False,
+    profile: ProfileOption = None,
+    identity: IdentityOption = None,
+) -> None:
+    """Stop an owner's keys from leaving the broker. Its jobs are denied at their next renewal.
+
+    \b
+    Example: keyvouch admin freeze acme --reason "laptop stolen"
+    """
+    with connect(profile, identity) as operator:
+        operator.freeze(name, reason, lift=lift)
+    say(f"Lifted the freeze on {name}" if lift else f"Froze {name}. To undo it, add --lift")
+
+
+@app.command()
+def quarantine(
+    hardware_id: Annotated[
+        str, typer.Argument(metavar="HARDWARE_ID", help="A chip_id, ppid or pdi, in hex.")
+    ],
+    reason: _Reason = _NO_REASON,
+    lift: _Lift = False,
+    unseen: Annotated[
+        bool, typer.Option("--unseen", help="Accept an id that this broker has never met.")
+    ] = False,
+    profile: ProfileOption = None,
+    identity: IdentityOption = None,
+) -> None:
+    """Deny every machine that has this chip or GPU. Its jobs are denied at their next renewal.
+
+    \b
+    Example: keyvouch admin quarantine 0x48B02D5E7A10C3F4 --reason "seal broken"
+    """
+    with connect(profile, identity) as operator:
+        held = operator.quarantine(hardware_id, reason, lift=lift, unseen=unseen)
+    say(
+        f"Lifted the quarantine on {held}"
+        if lift
+        else f"Quarantined {held}. To undo it, add --lift"
+    )
+
+
+@app.command()
+def holds(
+    profile: ProfileOption = None, identity: IdentityOption = None, as_json: JsonFlag = False
+) -> None:
+    """List the frozen owners and the quarantined hardware.
+
+    \b
+    Example: keyvouch admin holds
+    """
+    with connect(profile, identity) as operator:
+        held = operator.list_holds()
+    if as_json:
+        print_json([asdict(each) | {"since": each.since.isoformat()} for each in held])
+    else:
+        rows = ((h.kind, h.subject, f"{h.since:%Y-%m-%d %H:%M}Z", h.reason) for h in held)
+        print_table(("HOLD", "ON", "SINCE", "REASON"), rows)
 
 
 @app.command()

@@ -110,11 +110,7 @@ def inspect(src: SealedSource, as_json: JsonFlag = False) -> None:
 def _parse_key_names(texts: Sequence[str]) -> dict[str, int | None]:
     versions: dict[str, int | None] = {}
     for text in texts:
-        name, at, digits = text.partition("@")
-        names.owner_of(name)
-        if at and not (digits.isdecimal() and len(digits) < 10 and int(digits)):
-            raise InputError(f"{text[:300]!r} has no valid version: use a number, as in {name}@1")
-        version = int(digits) if at else None
+        name, version = names.split_version(text)
         if versions.setdefault(name, version) != version:
             raise InputError(f"give only one version of {name}")
     return versions

@@ -244,7 +244,7 @@ class Request(_message.Message):
     SEEN_SIZE_FIELD_NUMBER: _builtins.int
     SEEN_ROOT_FIELD_NUMBER: _builtins.int
     wrapped_secret: _builtins.bytes
-    """CreateKey only: the key, under HPKE to the broker"""
+    """CreateKey and RotateKey only: the key, under HPKE to the broker"""
     seen_size: _builtins.int
     """The last checkpoint that this caller saw. The reply proves that the log extends it."""
     seen_root: _builtins.bytes
@@ -307,13 +307,24 @@ class Reply(_message.Message):
             TEST_FIELD_NUMBER: _builtins.int
             POLICY_VERSION_FIELD_NUMBER: _builtins.int
             CREATED_MS_FIELD_NUMBER: _builtins.int
+            LAST_VERSION_FIELD_NUMBER: _builtins.int
+            REVOKED_FIELD_NUMBER: _builtins.int
+            FROZEN_FIELD_NUMBER: _builtins.int
             name: _builtins.str
             test: _builtins.bool
             policy_version: _builtins.int
             """0 while it has no policy"""
             created_ms: _builtins.int
+            last_version: _builtins.int
+            """revoked or not"""
+            revoked: _builtins.bool
+            """the whole key"""
+            frozen: _builtins.bool
+            """its owner"""
             @_builtins.property
-            def versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+            def versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+                """those not revoked"""
+
             def __init__(
                 self,
                 *,
@@ -322,10 +333,13 @@ class Reply(_message.Message):
                 test: _builtins.bool = ...,
                 policy_version: _builtins.int = ...,
                 created_ms: _builtins.int = ...,
+                last_version: _builtins.int = ...,
+                revoked: _builtins.bool = ...,
+                frozen: _builtins.bool = ...,
             ) -> None: ...
             _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
             def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-            _ClearFieldArgType: _TypeAlias = _typing.Literal["created_ms", b"created_ms", "name", b"name", "policy_version", b"policy_version", "test", b"test", "versions", b"versions"]  # noqa: Y015
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["created_ms", b"created_ms", "frozen", b"frozen", "last_version", b"last_version", "name", b"name", "policy_version", b"policy_version", "revoked", b"revoked", "test", b"test", "versions", b"versions"]  # noqa: Y015
             def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
             def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -388,6 +402,52 @@ class Reply(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Holds(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class Hold(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            SUBJECT_FIELD_NUMBER: _builtins.int
+            REASON_FIELD_NUMBER: _builtins.int
+            SINCE_MS_FIELD_NUMBER: _builtins.int
+            subject: _builtins.str
+            """an owner's name, or a hardware id"""
+            reason: _builtins.str
+            since_ms: _builtins.int
+            def __init__(
+                self,
+                *,
+                subject: _builtins.str = ...,
+                reason: _builtins.str = ...,
+                since_ms: _builtins.int = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "since_ms", b"since_ms", "subject", b"subject"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        OWNERS_FIELD_NUMBER: _builtins.int
+        HARDWARE_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def owners(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reply.Holds.Hold]: ...
+        @_builtins.property
+        def hardware(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reply.Holds.Hold]: ...
+        def __init__(
+            self,
+            *,
+            owners: _abc.Iterable[Global___Reply.Holds.Hold] | None = ...,
+            hardware: _abc.Iterable[Global___Reply.Holds.Hold] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["hardware", b"hardware", "owners", b"owners"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Blobs(_message.Message):
         """The first of those asked for, as many as fit in a reply."""
 
@@ -438,6 +498,119 @@ class Reply(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Releases(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class Release(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            INDEX_FIELD_NUMBER: _builtins.int
+            TIME_MS_FIELD_NUMBER: _builtins.int
+            MACHINE_FIELD_NUMBER: _builtins.int
+            JOB_FIELD_NUMBER: _builtins.int
+            index: _builtins.int
+            time_ms: _builtins.int
+            machine: _builtins.str
+            job: _builtins.str
+            def __init__(
+                self,
+                *,
+                index: _builtins.int = ...,
+                time_ms: _builtins.int = ...,
+                machine: _builtins.str = ...,
+                job: _builtins.str = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "job", b"job", "machine", b"machine", "time_ms", b"time_ms"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        RELEASES_FIELD_NUMBER: _builtins.int
+        START_FIELD_NUMBER: _builtins.int
+        END_FIELD_NUMBER: _builtins.int
+        START_MS_FIELD_NUMBER: _builtins.int
+        start: _builtins.int
+        """the entries from here up to `end` were searched"""
+        end: _builtins.int
+        start_ms: _builtins.int
+        """the time of entry `start`"""
+        @_builtins.property
+        def releases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reply.Releases.Release]:
+            """newest first; one for each machine and job label"""
+
+        def __init__(
+            self,
+            *,
+            releases: _abc.Iterable[Global___Reply.Releases.Release] | None = ...,
+            start: _builtins.int = ...,
+            end: _builtins.int = ...,
+            start_ms: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "releases", b"releases", "start", b"start", "start_ms", b"start_ms"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Records(_message.Message):
+        """For the first of the releases asked for, as many as fit in a reply."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class Record(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            EVIDENCE_FIELD_NUMBER: _builtins.int
+            OTHERS_FIELD_NUMBER: _builtins.int
+            @_builtins.property
+            def evidence(self) -> _log_pb2.EvidenceRecord:
+                """without the intent, which names others' keys"""
+
+            @_builtins.property
+            def others(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+                """fingerprints of the other owners and brokers in the intent"""
+
+            def __init__(
+                self,
+                *,
+                evidence: _log_pb2.EvidenceRecord | None = ...,
+                others: _abc.Iterable[_builtins.str] | None = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _typing.Literal["evidence", b"evidence"]  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["evidence", b"evidence", "others", b"others"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        RECORDS_FIELD_NUMBER: _builtins.int
+        OBJECTS_FIELD_NUMBER: _builtins.int
+        INTEL_EVALUATION_FIELD_NUMBER: _builtins.int
+        intel_evaluation: _builtins.int
+        """0 while the operator has set none"""
+        @_builtins.property
+        def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reply.Records.Record]: ...
+        @_builtins.property
+        def objects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+            """all that the records name"""
+
+        def __init__(
+            self,
+            *,
+            records: _abc.Iterable[Global___Reply.Records.Record] | None = ...,
+            objects: _abc.Iterable[_builtins.bytes] | None = ...,
+            intel_evaluation: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["intel_evaluation", b"intel_evaluation", "objects", b"objects", "records", b"records"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Imported(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -473,6 +646,9 @@ class Reply(_message.Message):
     OBJECTS_FIELD_NUMBER: _builtins.int
     COLLATERAL_FIELD_NUMBER: _builtins.int
     IMPORTED_FIELD_NUMBER: _builtins.int
+    RELEASES_FIELD_NUMBER: _builtins.int
+    RECORDS_FIELD_NUMBER: _builtins.int
+    HOLDS_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.str
     @_builtins.property
     def consistency(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
@@ -496,6 +672,12 @@ class Reply(_message.Message):
     def collateral(self) -> Global___Reply.Collateral: ...
     @_builtins.property
     def imported(self) -> Global___Reply.Imported: ...
+    @_builtins.property
+    def releases(self) -> Global___Reply.Releases: ...
+    @_builtins.property
+    def records(self) -> Global___Reply.Records: ...
+    @_builtins.property
+    def holds(self) -> Global___Reply.Holds: ...
     def __init__(
         self,
         *,
@@ -510,12 +692,15 @@ class Reply(_message.Message):
         objects: Global___Reply.Blobs | None = ...,
         collateral: Global___Reply.Collateral | None = ...,
         imported: Global___Reply.Imported | None = ...,
+        releases: Global___Reply.Releases | None = ...,
+        records: Global___Reply.Records | None = ...,
+        holds: Global___Reply.Holds | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["collateral", b"collateral", "entries", b"entries", "grant", b"grant", "imported", b"imported", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["collateral", b"collateral", "entries", b"entries", "grant", b"grant", "holds", b"holds", "imported", b"imported", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "records", b"records", "releases", b"releases", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "collateral", b"collateral", "consistency", b"consistency", "entries", b"entries", "grant", b"grant", "imported", b"imported", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "collateral", b"collateral", "consistency", b"consistency", "entries", b"entries", "grant", b"grant", "holds", b"holds", "imported", b"imported", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "records", b"records", "releases", b"releases", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["receipt", "grant", "keys", "policy", "members", "entries", "objects", "collateral", "imported"]  # noqa: Y015
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["receipt", "grant", "keys", "policy", "members", "entries", "objects", "collateral", "imported", "releases", "records", "holds"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 

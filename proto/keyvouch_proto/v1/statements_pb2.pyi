@@ -62,12 +62,19 @@ class Statement(_message.Message):
     FETCH_KEYS_FIELD_NUMBER: _builtins.int
     ROTATE_TOKEN_KEY_FIELD_NUMBER: _builtins.int
     RAISE_INTEL_EVALUATION_FIELD_NUMBER: _builtins.int
+    ROTATE_KEY_FIELD_NUMBER: _builtins.int
+    REVOKE_KEY_FIELD_NUMBER: _builtins.int
+    FREEZE_OWNER_FIELD_NUMBER: _builtins.int
+    QUARANTINE_FIELD_NUMBER: _builtins.int
     LIST_KEYS_FIELD_NUMBER: _builtins.int
     GET_POLICY_FIELD_NUMBER: _builtins.int
     READ_ENTRIES_FIELD_NUMBER: _builtins.int
     READ_OBJECTS_FIELD_NUMBER: _builtins.int
     LIST_MEMBERS_FIELD_NUMBER: _builtins.int
     READ_COLLATERAL_FIELD_NUMBER: _builtins.int
+    LIST_RELEASES_FIELD_NUMBER: _builtins.int
+    READ_EVIDENCE_FIELD_NUMBER: _builtins.int
+    LIST_HOLDS_FIELD_NUMBER: _builtins.int
     IMPORT_COLLATERAL_FIELD_NUMBER: _builtins.int
     broker: _builtins.bytes
     """its Ed25519 public key"""
@@ -87,6 +94,14 @@ class Statement(_message.Message):
     @_builtins.property
     def raise_intel_evaluation(self) -> Global___RaiseIntelEvaluation: ...
     @_builtins.property
+    def rotate_key(self) -> Global___RotateKey: ...
+    @_builtins.property
+    def revoke_key(self) -> Global___RevokeKey: ...
+    @_builtins.property
+    def freeze_owner(self) -> Global___FreezeOwner: ...
+    @_builtins.property
+    def quarantine(self) -> Global___Quarantine: ...
+    @_builtins.property
     def list_keys(self) -> Global___ListKeys:
         """These change nothing and are not logged."""
 
@@ -100,6 +115,12 @@ class Statement(_message.Message):
     def list_members(self) -> Global___ListMembers: ...
     @_builtins.property
     def read_collateral(self) -> Global___ReadCollateral: ...
+    @_builtins.property
+    def list_releases(self) -> Global___ListReleases: ...
+    @_builtins.property
+    def read_evidence(self) -> Global___ReadEvidence: ...
+    @_builtins.property
+    def list_holds(self) -> Global___ListHolds: ...
     @_builtins.property
     def import_collateral(self) -> Global___ImportCollateral:
         """Only the vendors' signatures count in this, so only the revocations in it are logged."""
@@ -116,19 +137,26 @@ class Statement(_message.Message):
         fetch_keys: Global___FetchKeys | None = ...,
         rotate_token_key: Global___RotateTokenKey | None = ...,
         raise_intel_evaluation: Global___RaiseIntelEvaluation | None = ...,
+        rotate_key: Global___RotateKey | None = ...,
+        revoke_key: Global___RevokeKey | None = ...,
+        freeze_owner: Global___FreezeOwner | None = ...,
+        quarantine: Global___Quarantine | None = ...,
         list_keys: Global___ListKeys | None = ...,
         get_policy: Global___GetPolicy | None = ...,
         read_entries: Global___ReadEntries | None = ...,
         read_objects: Global___ReadObjects | None = ...,
         list_members: Global___ListMembers | None = ...,
         read_collateral: Global___ReadCollateral | None = ...,
+        list_releases: Global___ListReleases | None = ...,
+        read_evidence: Global___ReadEvidence | None = ...,
+        list_holds: Global___ListHolds | None = ...,
         import_collateral: Global___ImportCollateral | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "get_policy", b"get_policy", "import_collateral", b"import_collateral", "list_keys", b"list_keys", "list_members", b"list_members", "raise_intel_evaluation", b"raise_intel_evaluation", "read_collateral", b"read_collateral", "read_entries", b"read_entries", "read_objects", b"read_objects", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "freeze_owner", b"freeze_owner", "get_policy", b"get_policy", "import_collateral", b"import_collateral", "list_holds", b"list_holds", "list_keys", b"list_keys", "list_members", b"list_members", "list_releases", b"list_releases", "quarantine", b"quarantine", "raise_intel_evaluation", b"raise_intel_evaluation", "read_collateral", b"read_collateral", "read_entries", b"read_entries", "read_evidence", b"read_evidence", "read_objects", b"read_objects", "revoke_key", b"revoke_key", "rotate_key", b"rotate_key", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "broker", b"broker", "challenge", b"challenge", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "get_policy", b"get_policy", "import_collateral", b"import_collateral", "list_keys", b"list_keys", "list_members", b"list_members", "raise_intel_evaluation", b"raise_intel_evaluation", "read_collateral", b"read_collateral", "read_entries", b"read_entries", "read_objects", b"read_objects", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "broker", b"broker", "challenge", b"challenge", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "freeze_owner", b"freeze_owner", "get_policy", b"get_policy", "import_collateral", b"import_collateral", "list_holds", b"list_holds", "list_keys", b"list_keys", "list_members", b"list_members", "list_releases", b"list_releases", "quarantine", b"quarantine", "raise_intel_evaluation", b"raise_intel_evaluation", "read_collateral", b"read_collateral", "read_entries", b"read_entries", "read_evidence", b"read_evidence", "read_objects", b"read_objects", "revoke_key", b"revoke_key", "rotate_key", b"rotate_key", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["admit_owner", "admit_auditor", "create_key", "set_policy", "fetch_keys", "rotate_token_key", "raise_intel_evaluation", "list_keys", "get_policy", "read_entries", "read_objects", "list_members", "read_collateral", "import_collateral"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["admit_owner", "admit_auditor", "create_key", "set_policy", "fetch_keys", "rotate_token_key", "raise_intel_evaluation", "rotate_key", "revoke_key", "freeze_owner", "quarantine", "list_keys", "get_policy", "read_entries", "read_objects", "list_members", "read_collateral", "list_releases", "read_evidence", "list_holds", "import_collateral"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -207,6 +235,133 @@ class CreateKey(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CreateKey: _TypeAlias = CreateKey  # noqa: Y015
+
+@_typing.final
+class RotateKey(_message.Message):
+    """The key's next version. It travels as in CreateKey."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    TEST_FIELD_NUMBER: _builtins.int
+    COMMITMENT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    version: _builtins.int
+    test: _builtins.bool
+    commitment: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        version: _builtins.int = ...,
+        test: _builtins.bool = ...,
+        commitment: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commitment", b"commitment", "name", b"name", "test", b"test", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RotateKey: _TypeAlias = RotateKey  # noqa: Y015
+
+@_typing.final
+class RevokeKey(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    WHOLE_KEY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    version: _builtins.int
+    whole_key: _builtins.bool
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        version: _builtins.int = ...,
+        whole_key: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["extent", b"extent", "version", b"version", "whole_key", b"whole_key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extent", b"extent", "name", b"name", "version", b"version", "whole_key", b"whole_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_extent: _TypeAlias = _typing.Literal["version", "whole_key"]  # noqa: Y015
+    _WhichOneofArgType_extent: _TypeAlias = _typing.Literal["extent", b"extent"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_extent) -> _WhichOneofReturnType_extent | None: ...
+
+Global___RevokeKey: _TypeAlias = RevokeKey  # noqa: Y015
+
+@_typing.final
+class FreezeOwner(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    LIFT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    reason: _builtins.str
+    lift: _builtins.bool
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        lift: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lift", b"lift", "name", b"name", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FreezeOwner: _TypeAlias = FreezeOwner  # noqa: Y015
+
+@_typing.final
+class Quarantine(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HARDWARE_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    LIFT_FIELD_NUMBER: _builtins.int
+    UNSEEN_FIELD_NUMBER: _builtins.int
+    hardware_id: _builtins.str
+    """lower-case hex"""
+    reason: _builtins.str
+    lift: _builtins.bool
+    unseen: _builtins.bool
+    """go ahead although no logged evidence has come from this hardware"""
+    def __init__(
+        self,
+        *,
+        hardware_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        lift: _builtins.bool = ...,
+        unseen: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hardware_id", b"hardware_id", "lift", b"lift", "reason", b"reason", "unseen", b"unseen"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Quarantine: _TypeAlias = Quarantine  # noqa: Y015
+
+@_typing.final
+class ListHolds(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListHolds: _TypeAlias = ListHolds  # noqa: Y015
 
 @_typing.final
 class SetPolicy(_message.Message):
@@ -385,6 +540,60 @@ class GetPolicy(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetPolicy: _TypeAlias = GetPolicy  # noqa: Y015
+
+@_typing.final
+class ListReleases(_message.Message):
+    """Search one stretch of the log, backwards, for releases of an owner's key."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    SINCE_MS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    before: _builtins.int
+    """`start` of the previous page; 0 for the end of the log"""
+    since_ms: _builtins.int
+    """the search stops at the first older entry"""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        before: _builtins.int = ...,
+        since_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before", b"before", "name", b"name", "since_ms", b"since_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListReleases: _TypeAlias = ListReleases  # noqa: Y015
+
+@_typing.final
+class ReadEvidence(_message.Message):
+    """The evidence on which an owner's key was released."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    INDEXES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        indexes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["indexes", b"indexes", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadEvidence: _TypeAlias = ReadEvidence  # noqa: Y015
 
 @_typing.final
 class ListMembers(_message.Message):

@@ -54,3 +54,4 @@ def upgrade() -> None:
         sa.Column("hash", sa.LargeBinary, primary_key=True),
         sa.Column("body", sa.LargeBinary, nullable=False),
     )
+    op.create_table("hardware", sa.Column("id", sa.Text, primary_key=True))

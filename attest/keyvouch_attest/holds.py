@@ -1,0 +1,69 @@
+"""The operator's reversible stops: frozen owners and quarantined hardware."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from keyvouch_attest import limits
+from keyvouch_attest.errors import Denied, InputError, Reason
+from keyvouch_attest.machine import CPU, VerifiedMachine
+from keyvouch_proto.v1 import statements_pb2 as says
+
+_HARDWARE_ID = re.compile("[0-9a-f]{16}|[0-9a-f]{32}|[0-9a-f]{128}")
+
+
+@dataclass(frozen=True)
+class Hold:
+    reason: str
+    since_ms: int
+    recovered: bool = False  # the frozen owner has used its recovery key since
+
+
+@dataclass
+class Holds:
+    owners: dict[str, Hold] = field(default_factory=dict)  # by name
+    hardware: dict[str, Hold] = field(default_factory=dict)  # by id
+    changes: int = 0  # tells whether a decision's inputs still stand
+
+    def check(self, body: says.FreezeOwner | says.Quarantine) -> None:
+        held, subject = self._place(body)
+        if not body.reason.strip() or len(body.reason) > limits.HOLD_REASON_CHARACTERS:
+            raise InputError(f"give a reason of 1 to {limits.HOLD_REASON_CHARACTERS} characters")
+        if isinstance(body, says.Quarantine) and parse_hardware_id(subject) != subject:
+            raise InputError("a signed hardware id is plain lower-case hex")
+        state = "frozen" if held is self.owners else "quarantined"
+        if body.lift and subject not in held:
+            raise Denied([Reason("hold.unknown", f"{subject} is not {state}")])
+        if not body.lift and subject in held:
+            raise Denied([Reason("hold.exists", f"{subject} is already {state}")])
+
+    def apply(self, body: says.FreezeOwner | says.Quarantine, time_ms: int) -> None:
+        held, subject = self._place(body)
+        if body.lift:
+            del held[subject]
+        else:
+            held[subject] = Hold(body.reason, time_ms)
+        self.changes += 1
+
+    def quarantine_failures(self, machine: VerifiedMachine) -> Iterator[Reason]:
+        message = "the broker's operator has quarantined it"
+        for index, part in enumerate(machine.parts):
+            if part.identity in self.hardware:
+                subject = f"device {index - 1}" if index else CPU
+                yield Reason("hardware.quarantined", message, part.identity, subject=subject)
+
+    def _place(self, body: says.FreezeOwner | says.Quarantine) -> tuple[dict[str, Hold], str]:
+        if isinstance(body, says.FreezeOwner):
+            return self.owners, body.name
+        return self.hardware, body.hardware_id
+
+
+def parse_hardware_id(text: str) -> str:
+    """Hex as people paste it: in either case, after 0x, or split by spaces, colons or hyphens."""
+    digits = re.sub(r"[\s:-]", "", text).lower().removeprefix("0x")
+    if not _HARDWARE_ID.fullmatch(digits):
+        raise InputError(
+            f"{text[:300]!r} is not a hardware id: give a chip_id (128 hex digits), a ppid (32) "
+            "or a pdi (16), as `keyvouch evidence verify --json` shows them"
+        )
+    return digits
