@@ -123,7 +123,7 @@ def test_an_ocsp_response_altered_omitted_or_expired(name):
 def test_another_devices_ocsp_response_vouches_for_nothing():
     responses = {name: body for name, body in case(FULL)[0].attachments.items() if "device" in name}
     verified = verify(with_files(case("nvidia/h100-570")[0], responses), DEVICE_DAY)
-    assert verified.unchecked[0].message.endswith("chain for GH100 A01 GSP BROM")
+    assert "chain for GH100 A01 GSP BROM; to get it" in verified.unchecked[0].message
     switch, trust = case("nvidia/switch-full")
     assert refused(with_files(switch, responses), trust).rules == {"nvidia.ocsp_signature"}
 

@@ -104,7 +104,7 @@ class Vendors:
                 self._publish_nvidia(part, Inquiry(trust))
 
     def _publish_amd(self, part, product):
-        report = part.report[32:] if part.kind == "azure-snp" else part.report
+        report = part.attachments["hcl-report.bin"][32:] if "azure" in part.kind else part.report
         chip = report[0x1A0:0x1E0][: 8 if product == "Turin" else 64].hex()
         places = _TCB_BYTES.get(product, _TCB_BYTES["Genoa"])
         levels = frozenset((name, str(report[0x180 + at])) for name, at in places.items())

@@ -12,6 +12,7 @@ import pytest
 
 from keyvouch_attest.errors import InputError
 from keyvouch_attest.evidence import NotGenuine
+from keyvouch_attest.tdx.layout import COLLATERAL_FILES
 from keyvouch_attest.verifier import verify
 from keyvouch_attest.wants import Credence, Needs
 from keyvouch_broker import tls
@@ -95,6 +96,16 @@ def test_recorded_devices_and_quotes_get_all_that_was_recorded_with_them(name, r
     bare = with_files(part, dict.fromkeys(part.attachments.keys() - {"chain.pem"}))
     whole = verify(part, trust)
     assert rig(trust).supply(bare, not_made(whole)).claims() == whole.claims()
+
+
+@pytest.mark.parametrize("tee", ["azure-snp", "azure-tdx"])
+def test_azure_guests_need_bring_nothing_of_the_cpus_vendor(tee, rig, vendors, machine):
+    guest = guest_of(machine, tee)
+    vendors.publish(guest, trusting(guest))
+    part = guest.report_cpu(bytes(64))
+    fetched = {"vcek.der", "chain.pem", "crl.der", *COLLATERAL_FILES}
+    supplied = rig(trusting(guest)).supply(with_files(part, dict.fromkeys(fetched)))
+    assert supplied.claims() == verify(part, trusting(guest)).claims()
 
 
 def test_a_leaf_only_table_and_a_left_over_one(rig, vendors, machine):

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from keyvouch_attest.errors import KeyvouchError, Reason
 from keyvouch_attest.evidence import Collateral, NotGenuine, Trust
@@ -15,7 +16,6 @@ from keyvouch_attest.sources import SOURCES, admit, title
 from keyvouch_attest.wants import Credence, Needs, Want
 from keyvouch_broker.collateral import CollateralCache
 from keyvouch_broker.vendors.agenda import Agenda, Task
-from keyvouch_broker.vendors.client import Client
 from keyvouch_broker.vendors.problems import (
     REFUSED,
     UNAVAILABLE,
@@ -24,6 +24,9 @@ from keyvouch_broker.vendors.problems import (
     Problem,
 )
 from keyvouch_broker.vendors.settings import CollateralSettings, Service
+
+if TYPE_CHECKING:
+    from keyvouch_broker.vendors.client import Client
 
 _MOST_LANES = 16
 _LONGEST_NAP_SECONDS = 60  # the wall clock may jump
@@ -40,7 +43,7 @@ class Fetcher:
         trust: Callable[[], Trust],
         keep: Callable[[tuple[Collateral, ...]], None],
     ) -> None:
-        self._clients = {service.name: Client(service, settings) for service in services}
+        self._clients = {service.name: _client(service, settings) for service in services}
         self._cache, self._trust, self._keep = cache, trust, keep
         self.agenda = Agenda(self.held, self.fetches, settings.retry_seconds)
         self._news = {name: asyncio.Event() for name in self._clients}
@@ -141,7 +144,7 @@ class Fetcher:
         for client in self._clients.values():
             await client.close()
 
-    async def _serve(self, client: Client) -> None:
+    async def _serve(self, client: "Client") -> None:
         rate = client.service.requests_per_second
         lanes = asyncio.Semaphore(max(1, min(_MOST_LANES, int(rate))))
         async with asyncio.TaskGroup() as group:
@@ -152,7 +155,7 @@ class Fetcher:
                 fetch = group.create_task(self._attempt(client, task))
                 fetch.add_done_callback(lambda _: lanes.release())
 
-    async def _next(self, client: Client) -> Task:
+    async def _next(self, client: "Client") -> Task:
         """Chosen only when it can be sent, so that a more urgent one can still go first."""
         news = self._news[client.service.name]
         while True:
@@ -166,7 +169,7 @@ class Fetcher:
                 async with asyncio.timeout(min(task - time.time(), _LONGEST_NAP_SECONDS)):
                     await news.wait()
 
-    async def _attempt(self, client: Client, task: Task) -> None:
+    async def _attempt(self, client: "Client", task: Task) -> None:
         problem = None
         try:
             await self._fetch(client, task)
@@ -184,13 +187,19 @@ class Fetcher:
         self.agenda.finish(task, problem)
         self._wake()
 
-    async def _fetch(self, client: Client, task: Task) -> None:
+    async def _fetch(self, client: "Client", task: Task) -> None:
         want, source = task.want, SOURCES[task.want.kind]
         answer, headers = await client.ask(source.ask(want), source.limit)
         with parsing("collateral.garbled", "it"):
             bodies = source.unwrap(answer, headers)
         for body in bodies:
             await asyncio.to_thread(self.take_in, want, body, proven=task.proven)
+
+
+def _client(service: Service, settings: CollateralSettings) -> "Client":
+    from keyvouch_broker.vendors.client import Client  # a sandbox need not wait for httpx
+
+    return Client(service, settings)
 
 
 def _reason(want: Want, problem: Problem | None, *, answered: bool) -> Reason:
