@@ -1,0 +1,218 @@
+"""Sealed files as an fsspec file system, for pyarrow, pandas and `datasets`."""
+
+# Plain strings, as fsspec passes them. `id` is the name that users see.
+# ruff: noqa: A002, PTH103, PTH106, PTH110, PTH112, PTH114, PTH118, PTH208
+
+import errno
+import functools
+import os
+import secrets
+import shutil
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, BinaryIO, Literal, NoReturn
+
+import keyvouch
+from keyvouch import settings
+from keyvouch.extras import needing
+from keyvouch.sealed import SealedFiles, tree
+from keyvouch_attest.errors import InputError, KeyvouchError
+
+with needing("fsspec"):
+    from fsspec import AbstractFileSystem
+    from fsspec.utils import stringify_path
+
+__all__ = ["SealedFileSystem"]
+
+_URL = "keyvouch://"
+
+_references: "weakref.WeakValueDictionary[str, _JobReference]" = weakref.WeakValueDictionary()
+
+
+class _JobReference:
+    """Stands for a job in copies and pickles, and carries none of its keys.
+
+    It leads to the job in the same process and its forks, and otherwise to `keyvouch run`.
+    """
+
+    def __init__(self, job: SealedFiles | None, key_names: frozenset[str], token: str) -> None:
+        self._job, self._key_names, self._token = job, key_names, token
+        _references[token] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_reference, (self._key_names, self._token)
+
+    def job(self) -> SealedFiles:
+        return self._job or _job_of_run(self._key_names, os.getpid())
+
+
+def _find_reference(key_names: frozenset[str], token: str) -> _JobReference:
+    return _references.get(token) or _JobReference(None, key_names, token)
+
+
+def _key_names(job: SealedFiles | None) -> frozenset[str]:
+    return frozenset(key.partition("@")[0] for key in getattr(job, "keys", ()))
+
+
+@functools.cache
+def _job_of_run(key_names: frozenset[str], _process: int) -> SealedFiles:
+    """One for each process: libraries make a new file system for every file that they open."""
+    if not settings.run_socket():
+        raise InputError(
+            "this process has no job for keyvouch://, and keys are never pickled: pass job=, "
+            "fork workers instead of spawning them, or start under `keyvouch run`"
+        )
+    return keyvouch.attest(sorted(key_names) or None)
+
+
+class SealedFileSystem(AbstractFileSystem):  # type: ignore[misc]
+    """Local paths, read and written through `job.open`. `keys` and `id` apply to every read.
+
+    With no job, it takes the keys of the `keyvouch run` that started this process.
+    """
+
+    protocol = "keyvouch"
+    root_marker = "/"
+    cachable = False  # fsspec would keep the job for ever, and tell two jobs apart by their repr
+
+    def __init__(
+        self,
+        job: SealedFiles | _JobReference | None = None,
+        *,
+        keys: Iterable[str] | None = None,
+        id: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if not isinstance(job, _JobReference):
+            job = _JobReference(job, _key_names(job), secrets.token_hex(16))
+        self._reference = job
+        names = keys if keys is None or isinstance(keys, str) else list(keys)
+        self._wanted: dict[str, Any] = {"keys": names, "id": id}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The `storage_options` for a keyvouch:// URL, safe to copy and to pickle."""
+        return {"job": self._reference, **self._wanted}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), **self.options), ()
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(each) for each in path]
+        path = stringify_path(path)
+        if path.startswith(_URL):
+            # From the root unless it begins with a dot, since datasets drops the third slash.
+            path = path.removeprefix(_URL)
+            if path.partition("/")[0] not in (".", ".."):
+                path = "/" + path.lstrip("/")
+        return tree.absolute(path or ".")
+
+    def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **_: Any) -> BinaryIO:
+        job = self._reference.job()
+        if mode == "rb":
+            file = job.open(path, **self._wanted)
+            vars(file)["size"] = file.seek(0, os.SEEK_END)  # fsspec expects it of its files
+            file.seek(0)
+            return file
+        if mode != "wb":
+            raise InputError(f"{path} cannot open with mode {mode!r}: it is read or written whole")
+        if not autocommit:
+            raise InputError("keyvouch:// has no transactions: a file is saved when it is closed")
+        return job.open(path, "wb")
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        path = self._strip_protocol(path)
+        if not self.isdir(path):
+            found = [self.info(path)]
+        elif (sizes := self._sealed_entries(path)) is not None:
+            found = [_listed(os.path.join(path, name), sizes[name]) for name in sorted(sizes)]
+        else:
+            names = sorted(name for name in os.listdir(path) if not name.startswith(".keyvouch-"))
+            if not detail:
+                return [os.path.join(path, name) for name in names]
+            found = [self._listed_alone(os.path.join(path, name)) for name in names]
+        return found if detail else [entry["name"] for entry in found]
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        path = self._strip_protocol(path)
+        folder, name = os.path.split(path)
+        if (sizes := self._sealed_entries(folder)) is None:
+            return self._info_alone(path)
+        if name not in sizes:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        return _listed(path, sizes[name])
+
+    # fsspec's own versions of these three would take a failed verification for an absent file.
+
+    def exists(self, path: str, **_: Any) -> bool:
+        return self._type(path) is not None
+
+    def isdir(self, path: str) -> bool:
+        return self._type(path) == "directory"
+
+    def isfile(self, path: str) -> bool:
+        return self._type(path) == "file"
+
+    def get_file(self, rpath: str, *_: Any, **__: Any) -> NoReturn:
+        """`datasets` and fsspec's caches come through here on their way to a plain file."""
+        raise InputError(
+            f"copying {rpath} to a local file would put plaintext on disk: open it instead, "
+            "or for `datasets` use keyvouch.huggingface.load_dataset, or streaming=True"
+        )
+
+    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        if self.isdir(path1):
+            self.makedirs(path2, exist_ok=True)
+            return
+        with self.open(path1, "rb") as source, self.open(path2, "wb") as target:
+            shutil.copyfileobj(source, target, self.blocksize)
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        os.makedirs(self._changeable(path), exist_ok=exist_ok)
+
+    def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
+        (os.makedirs if create_parents else os.mkdir)(self._changeable(path))
+
+    def rmdir(self, path: str) -> None:
+        os.rmdir(self._changeable(path))
+
+    def rm_file(self, path: str) -> None:
+        path = self._changeable(path)
+        (os.rmdir if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
+
+    def _changeable(self, path: str) -> str:
+        path = self._strip_protocol(path)
+        tree.check_writable(path, path)
+        return path
+
+    def _sealed_entries(self, folder: str) -> Mapping[str, int | None] | None:
+        return self._reference.job().sealed_entries(folder, **self._wanted)
+
+    def _type(self, path: str) -> Literal["file", "directory"] | None:
+        path = self._strip_protocol(path)
+        folder, name = os.path.split(path)
+        if (sizes := self._sealed_entries(folder)) is not None:
+            found, is_folder = name in sizes, sizes.get(name) is None
+        else:
+            found, is_folder = os.path.exists(path), os.path.isdir(path)
+        return ("directory" if is_folder else "file") if found else None
+
+    def _info_alone(self, path: str) -> dict[str, Any]:
+        if os.path.isdir(path):
+            return _listed(path, None)
+        with self._open(path) as file:
+            return _listed(path, vars(file)["size"])
+
+    def _listed_alone(self, path: str) -> dict[str, Any]:
+        with suppress(KeyvouchError, OSError):
+            return self._info_alone(path)
+        # Left out, a damaged part of a dataset would go unnoticed. Opening it gives the cause.
+        return {"name": path, "type": "file", "size": None}
+
+
+def _listed(path: str, size: int | None) -> dict[str, Any]:
+    return {"name": path, "type": "directory" if size is None else "file", "size": size or 0}
