@@ -306,6 +306,24 @@ def test_the_certificate_of_the_attestation_key_can_be_required(admitted):
         one.gets_key(ak_certificate=False)
 
 
+def test_protected_pcie_needs_its_name_and_a_floor_for_the_switches(admitted):
+    one = admitted("ppcie")
+    evidence = policies.gather([], one.machine)
+
+    def failures(name, line=""):
+        text, count = re.subn(rf"(?m)^{name} = .*$", line, one.policy)
+        assert count == 1
+        appraisal = policies.check(Policy.parse(text), evidence, datetime.now(UTC))
+        return [reason.rule for reason in appraisal.denials]
+
+    assert one.check(evidence) == []
+    assert failures("modes") == ["gpus.mode"] * 8
+    newer = 'min_switch_bios = "96.10.FF.00.00"'
+    assert failures("min_switch_bios", newer) == ["gpus.switch_bios"] * 4
+    with pytest.raises(keyvouch.InputError, match="min_switch_bios must be stated"):
+        failures("min_switch_bios")
+
+
 def test_switches_follow_the_gpus_and_name_them(admitted):
     machine = admitted("ppcie").machine
     trust = Trust(datetime.now(UTC), machine.roots)

@@ -166,7 +166,7 @@ def test_each_component_of_each_tcb_has_its_own_floor(tcb, component, box, fleet
             "snp.tcb_components",
         ),
         ("count", '"3-8"', "gpus.count"),
-        ("count", '2\nmodes = ["ppcie"]', "gpus.mode"),
+        ("modes", '["mpt"]', "gpus.mode"),
         ("count", f'2\ndevices = {{ other = "{"ab" * 8}" }}', "gpus.device"),
         ("architectures", '["blackwell"]', "gpus.architecture"),
         ("min_driver", '"580.100"', "gpus.driver"),

@@ -1,7 +1,7 @@
 """A policy's `[gpus]` section."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -36,23 +36,27 @@ def _version(text: str | None, pattern: str, base: int) -> tuple[int, ...]:
     return (*(int(part, base) for part in text.split(".")), 0, 0, 0, 0)[:5]
 
 
-def _driver(text: str | None) -> tuple[int, ...]:
+def driver_order(text: str | None) -> tuple[int, ...]:
     return _version(text, _DRIVER, 10)
 
 
-def _vbios(text: str | None) -> tuple[int, ...]:
+def vbios_order(text: str | None) -> tuple[int, ...]:
     return _version(text, _VBIOS, 16)
 
 
 _Pdi = Annotated[str, fields.hex_of(8)]
+_Bios = Annotated[str, Field(pattern=_VBIOS), Lowered]
+_Mode = Annotated[Literal["spt", "mpt", "ppcie"], Lowered]
 
 
 class GpuRules(Document):
     count: Annotated[tuple[int, int], BeforeValidator(_count)]
     architectures: OneOrMore[Annotated[Literal["hopper", "blackwell"], Lowered]] = frozenset()
     min_driver: Annotated[str, Field(pattern=_DRIVER)] | None = None
-    min_vbios: Annotated[str, Field(pattern=_VBIOS), Lowered] | None = None
-    modes: OneOrMore[Annotated[Literal["spt", "mpt", "ppcie"], Lowered]] | None = None
+    min_vbios: _Bios | None = None
+    # Protected PCIe leaves NVLink unencrypted, so it is admitted only by name.
+    modes: OneOrMore[_Mode] = frozenset({"spt", "mpt"})
+    min_switch_bios: _Bios | None = None
     devices: Annotated[Annotated[dict[str, _Pdi], fields.Table] | None, Any_] = None
 
     @model_validator(mode="after")
@@ -60,6 +64,8 @@ class GpuRules(Document):
         for name in ("architectures", "min_driver"):
             if self.count[1] and not getattr(self, name):
                 raise ValueError(f"{name} must be stated unless count is 0")
+        if "ppcie" in self.modes and not self.min_switch_bios:
+            raise ValueError("min_switch_bios must be stated when modes lists ppcie")
         return self
 
     def count_failures(self, devices: Sequence["VerifiedNvidia"]) -> Iterator[Reason]:
@@ -72,29 +78,52 @@ class GpuRules(Document):
     def failures(self, device: "VerifiedNvidia") -> Iterator[Reason]:
         # Matching RIMs are the only signed sign that a device is not in a debug mode.
         yield from device.rim_failures
-        if device.is_switch or not self.count[1]:
-            return
-        if not device.fwid_checked:
+        if device.is_switch:
+            found, least = device.vbios_version, self.min_switch_bios
+            yield from _too_old("switch_bios", "the switch's BIOS", vbios_order, found, least)
+        elif self.count[1]:
+            yield from self._gpu_failures(device)
+
+    def _gpu_failures(self, gpu: "VerifiedNvidia") -> Iterator[Reason]:
+        if not gpu.fwid_checked:
             yield Reason("nvidia.no_fwid", "the report does not name its firmware (old driver)")
-        architecture, mode = device.architecture.lower(), (device.mode or "").lower()
+        architecture = gpu.architecture.lower()
         yield from among("gpus.architecture", "the architecture", architecture, self.architectures)
-        yield from among("gpus.mode", "the multi-GPU mode", mode, self.modes)
-        yield from listed("gpus.device", "the GPU", device.identity, self.devices)
-        for name, order, found, least in (
-            ("driver", _driver, device.driver_version, self.min_driver),
-            ("vbios", _vbios, device.vbios_version, self.min_vbios),
-        ):
-            if order(found) < order(least):
-                yield Reason(f"gpus.{name}", f"the {name} is too old", str(found), f">= {least}")
+        yield from among("gpus.mode", "the multi-GPU mode", _mode(gpu), self.modes)
+        yield from listed("gpus.device", "the GPU", gpu.identity, self.devices)
+        yield from _too_old(
+            "driver", "the driver", driver_order, gpu.driver_version, self.min_driver
+        )
+        yield from _too_old("vbios", "the vbios", vbios_order, gpu.vbios_version, self.min_vbios)
 
     @staticmethod
     def draft(devices: Sequence["VerifiedNvidia"]) -> dict[str, Any]:
         gpus = [device for device in devices if not device.is_switch]
         if not gpus:
             return {"count": 0}
-        return {
+        section = {
             "count": len(gpus),
             "architectures": sorted({gpu.architecture.lower() for gpu in gpus}),
-            "min_driver": min((gpu.driver_version for gpu in gpus), key=_driver),
-            "min_vbios": min((gpu.vbios_version for gpu in gpus), key=_vbios),
+            "min_driver": min((gpu.driver_version for gpu in gpus), key=driver_order),
+            "min_vbios": min((gpu.vbios_version for gpu in gpus), key=vbios_order),
+            "modes": sorted(set(map(_mode, gpus))),
         }
+        if switches := [device.vbios_version for device in devices if device.is_switch]:
+            section["min_switch_bios"] = min(switches, key=vbios_order)
+        return section
+
+
+def _mode(gpu: "VerifiedNvidia") -> str:
+    """Drivers that report no mode know only the single-GPU one."""
+    return (gpu.mode or "SPT").lower()
+
+
+def _too_old(
+    rule: str,
+    what: str,
+    order: Callable[[str | None], tuple[int, ...]],
+    found: str | None,
+    least: str | None,
+) -> Iterator[Reason]:
+    if order(found) < order(least):
+        yield Reason(f"gpus.{rule}", f"{what} is too old", str(found), f">= {least}")
