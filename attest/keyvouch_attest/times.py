@@ -29,3 +29,7 @@ def _from_text(text: str) -> date | None:
         except ValueError:
             continue
     return None
+
+
+def spell_moment(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat(timespec="seconds").replace("+00:00", "Z")

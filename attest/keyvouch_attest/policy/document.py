@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, Field, PlainValidator, create_model
+from pydantic import AfterValidator, BaseModel, Field, PlainValidator, create_model, model_validator
 
 from keyvouch_attest import limits
 from keyvouch_attest.documents import Document
@@ -23,9 +23,11 @@ from keyvouch_attest.platforms import (
     find_platform,
     platform_of,
 )
-from keyvouch_attest.policy.fields import Hex32, Lease, Several, Tee, one_of
+from keyvouch_attest.policy.condition import Condition
+from keyvouch_attest.policy.fields import Hex32, Lease, Moment, Several, Tee, one_of
 from keyvouch_attest.policy.gpus import GpuRules
 from keyvouch_attest.policy.waivers import Waiver
+from keyvouch_attest.times import spell_moment
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Appraisal:
     denials: tuple[Reason, ...] = ()
     pending: tuple[Reason, ...] = ()  # checks that wait for collateral; never a pass
     waived: tuple[Reason, ...] = ()
+    lasts: timedelta = timedelta.max  # until `not_after`, or a waiver that was needed, runs out
 
     @property
     def passed(self) -> bool:
@@ -45,6 +48,7 @@ class Appraisal:
             tuple(reason for one in each for reason in one.denials),
             tuple(reason for one in each for reason in one.pending),
             tuple(reason for one in each for reason in one.waived),
+            min((one.lasts for one in each), default=timedelta.max),
         )
 
 
@@ -92,6 +96,15 @@ class Policy(Document):
     with_owners: Several[Hex32] = frozenset()
     simulator_roots: Several[Hex32] = frozenset()
     waivers: tuple[Waiver, ...] = ()
+    not_before: Moment | None = None
+    not_after: Moment | None = None
+    condition: Annotated[Condition | None, PlainValidator(Condition.compile)] = None
+
+    @model_validator(mode="after")
+    def _require_a_period(self) -> Self:
+        if self.not_before and self.not_after and self.not_after <= self.not_before:
+            raise ValueError("not_after must be later than not_before (a date is 00:00 UTC)")
+        return self
 
     @classmethod
     def parse(cls, text: str, source: str = "the policy") -> Self:
@@ -114,12 +127,28 @@ class Policy(Document):
             whole.append(Reason("policy.simulator", message, one_of(unnamed), expected))
         cpu = machine.cpu
         by_entry = (self._weigh("cpu", cpu, each, now) for each in self._cpu_failures(cpu))
-        closest = min(by_entry, key=lambda appraisal: len(appraisal.denials))
+        closest = min(by_entry, key=lambda each: (len(each.denials), timedelta.max - each.lasts))
         by_device = (
             self._weigh(f"device {index}", device, _device_failures(device, sections), now)
             for index, device in enumerate(machine.devices)
         )
-        return Appraisal.of_all([closest, Appraisal(tuple(whole)), *by_device])
+        unmet = tuple(self.condition.failures(machine, now)) if self.condition else ()
+        # Some claims, such as a TCB status, appear only once their collateral has arrived.
+        condition = Appraisal(pending=unmet) if machine.unchecked else Appraisal(unmet)
+        return Appraisal.of_all(
+            [self._validity(now), closest, Appraisal(tuple(whole)), *by_device, condition]
+        )
+
+    def _validity(self, now: datetime) -> Appraisal:
+        if self.not_before and now < self.not_before:
+            rule, message = "policy.not_before", "the policy is not valid yet"
+            expected = f">= {spell_moment(self.not_before)}"
+        elif self.not_after and now >= self.not_after:
+            rule, message = "policy.not_after", "the policy has expired"
+            expected = f"< {spell_moment(self.not_after)}"
+        else:
+            return Appraisal(lasts=self.not_after - now) if self.not_after else Appraisal()
+        return Appraisal((Reason(rule, message, spell_moment(now), expected),))
 
     def _cpu_failures(self, cpu: Verified) -> list[Iterable[Reason]]:
         """Under each entry for this TEE."""
@@ -135,11 +164,14 @@ class Policy(Document):
         denials: list[Reason] = []
         pending: list[Reason] = []
         waived: list[Reason] = []
+        lasts = timedelta.max
         for reasons, unless_waived in ((failures, denials), (part.unchecked, pending)):
             for reason in reasons:
-                excused = any(waiver.excuses(reason.rule, part, now) for waiver in self.waivers)
-                (waived if excused else unless_waived).append(reason.about(subject))
-        return Appraisal(tuple(denials), tuple(pending), tuple(waived))
+                ends = [one.expires for one in self.waivers if one.excuses(reason.rule, part, now)]
+                (waived if ends else unless_waived).append(reason.about(subject))
+                if ends:
+                    lasts = min(lasts, max(ends) - now)
+        return Appraisal(tuple(denials), tuple(pending), tuple(waived), lasts)
 
 
 def _device_failures(
