@@ -46,12 +46,12 @@ def _by_index(image: Mapping[str, str]) -> dict[str, str]:
     return pins
 
 
-def _setting(name: str) -> str:
+def setting_name(name: str) -> str:
     """Microsoft's documents write underscores where its reports have hyphens."""
     return name.lower().replace("_", "-")
 
 
-class _VtpmRules(Document):
+class VtpmRules(Document):
     pcrs: Annotated[
         tuple[Annotated[dict[str, Hex32], AfterValidator(_by_index)], ...], BeforeValidator(_images)
     ]
@@ -61,10 +61,10 @@ class _VtpmRules(Document):
 
     def vtpm_failures(self, cpu: "VerifiedAzure[Any]") -> Iterator[Reason]:
         yield from closest(_pcr_failures(cpu, image) for image in self.pcrs)
-        settings = {_setting(name): value for name, value in cpu.vm_configuration.items()}
+        settings = {setting_name(name): value for name, value in cpu.vm_configuration.items()}
         for name, value in self.vm_configuration.items():
-            found, wanted = json.dumps(settings.get(_setting(name))), json.dumps(value)
-            if _setting(name) == "vmuniqueid":  # reported in either case
+            found, wanted = json.dumps(settings.get(setting_name(name))), json.dumps(value)
+            if setting_name(name) == "vmuniqueid":  # reported in either case
                 found, wanted = found.lower(), wanted.lower()
             what = f"the VM's setting {clipped(name)}"
             yield from among("azure.vm_configuration", what, clipped(found), [wanted])
@@ -74,7 +74,7 @@ class _VtpmRules(Document):
             yield cpu.ak_uncertified
 
 
-class AzureSnpRules(_VtpmRules, SnpReportRules):
+class AzureSnpRules(VtpmRules, SnpReportRules):
     @model_validator(mode="after")
     def _require_paravisor(self) -> Self:
         if self.measurements is None and self.id_keys is None:
@@ -97,7 +97,7 @@ class AzureSnpRules(_VtpmRules, SnpReportRules):
         return entry | ({"id_keys": [id_key.hex()]} if any(id_key) else {}) | _draft_vtpm(cpu)
 
 
-class AzureTdxRules(_VtpmRules, TdxQuoteRules):
+class AzureTdxRules(VtpmRules, TdxQuoteRules):
     def failures(self, cpu: "VerifiedAzureTdx") -> Iterator[Reason]:
         yield from self.quote_failures(cpu.hardware)
         yield from self.vtpm_failures(cpu)

@@ -1,6 +1,8 @@
 """`keyvouch policy`: which machines may have a key."""
 
 import sys
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,14 +19,17 @@ from keyvouch.cli.common import (
     group,
     moment,
     print_json,
+    progress_bar,
     reasons_as_json,
     say,
 )
 from keyvouch_attest import limits
 from keyvouch_attest.errors import Denied, InputError, RetryLater
 from keyvouch_attest.terminal import printable
+from keyvouch_attest.times import spell_moment
 
 if TYPE_CHECKING:
+    from keyvouch.policy_diff import PolicyDiff, RecentMachine
     from keyvouch_attest.policy import Policy
 
 app = group("Draft, try and register policies.", "keyvouch policy draft > policy.toml")
@@ -138,6 +143,82 @@ def check(
     if not appraisal.passed:
         raise refusal
     say("The machine passes.", *(f"  waived: {reason}" for reason in appraisal.waived))
+
+
+@app.command()
+def diff(
+    name: KeyName,
+    file: _File,
+    days: Annotated[float, typer.Option(help="How far back to look for machines.")] = 7,
+    profile: ProfileOption = None,
+    identity: IdentityOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say what a new policy would loosen and tighten, and which recent machines it would deny.
+
+    \b
+    Example: keyvouch policy diff acme/gpt2 policy.toml
+    """
+    from keyvouch.policy_diff import diff_policy
+
+    text, _ = _read(file)
+    with connect(profile, identity) as owner, progress_bar("Judging", unit="machines") as progress:
+        found = diff_policy(owner, name, text, days=days, progress=progress)
+    if as_json:
+        print_json(
+            {
+                "key": name,
+                "version": found.version,
+                "loosened": any("loosened" in change.effect for change in found.changes),
+                "changes": list(map(asdict, found.changes)),
+                "machines": list(map(_machine_as_json, found.machines)),
+                "search": asdict(found.search) | {"since": spell_moment(found.search.since)},
+            }
+        )
+        return
+    current = f"version {found.version} of {name}" if found.version else f"{name} as it is"
+    say(f"Compared with {current}:", *_describe_changes(found), "", *_describe_machines(found))
+
+
+def _machine_as_json(each: "RecentMachine") -> dict[str, object]:
+    return vars(each) | {
+        "time": spell_moment(each.time),
+        "passed": not (each.reasons or each.unchecked),
+        "reasons": reasons_as_json(each.reasons),
+        "unchecked": reasons_as_json(each.unchecked),
+    }
+
+
+def _describe_changes(found: "PolicyDiff") -> Iterator[str]:
+    if not found.changes:
+        yield "  No change in meaning."
+    elif "loosened" not in found.changes[0].effect:
+        yield "  Nothing is loosened."
+    for change in found.changes:
+        effect = change.effect.upper() if "loosened" in change.effect else change.effect
+        yield f"  {effect}  {change.field}: {change.message}"
+
+
+def _describe_machines(found: "PolicyDiff") -> Iterator[str]:
+    search, denied = found.search, [each for each in found.machines if each.reasons]
+    since = f"since {spell_moment(search.since)} ({search.entries:,} log entries)"
+    if not found.version:
+        yield "No machine has had this key."
+    elif not found.machines:
+        yield f"No machine got this key {since}."
+    else:
+        counts = f"{len(denied):,} of {len(found.machines):,}"
+        yield f"Of the machines that got this key {since}, {counts} would be denied."
+    if not search.complete:
+        yield "The search stopped there, at its limit: earlier machines were not judged."
+    for each in found.machines:
+        if each.reasons or each.unchecked:
+            verdict = "denied" if each.reasons else "not judged"
+            note = " (the current policy denies it too)" if each.already_denied else ""
+            job = f", job {each.job!r}" if each.job else ""
+            last = f"last on {spell_moment(each.time)}, entry {each.index}"
+            yield f"  {verdict}{note}: {each.machine or 'a machine without an id'}{job}, {last}"
+            yield from (f"    {reason}" for reason in each.reasons or each.unchecked)
 
 
 def _read(file: Path) -> tuple[str, "Policy"]:
