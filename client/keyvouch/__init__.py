@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from keyvouch.job import Job, attest
     from keyvouch.lease import LeaseEnded
     from keyvouch.member import Member
-    from keyvouch.sealed import inspect, seal, unseal
+    from keyvouch.sealed import inspect, reseal, seal, unseal
     from keyvouch.tokens.request import request_token
     from keyvouch.tokens.verify import verify_token
 
@@ -33,6 +33,7 @@ __all__ = [
     "attest",
     "inspect",
     "request_token",
+    "reseal",
     "seal",
     "unseal",
     "verify_token",
@@ -44,6 +45,7 @@ _HOMES = {
     "LeaseEnded": "lease",
     "Member": "member",
     "inspect": "sealed",
+    "reseal": "sealed",
     "seal": "sealed",
     "unseal": "sealed",
     "request_token": "tokens.request",

@@ -1,4 +1,4 @@
-"""`keyvouch seal`, `unseal` and `inspect`."""
+"""`keyvouch seal`, `unseal`, `reseal` and `inspect`."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -93,6 +93,58 @@ def unseal(
             src, dst, keys=keys, identity=recipient, id=pinned, overwrite=force, progress=progress
         )
     _show(f"Unsealed {dst}", info, as_json)
+
+
+def reseal(
+    src: SealedSource,
+    dst: Annotated[str, typer.Argument(metavar="DST", help="What to make. It may be SRC.")],
+    key: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="As for seal. Default: SRC's keys, in their newest versions."
+        ),
+    ] = None,
+    to: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="As for seal.")] = None,
+    pinned: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="Refuse a SRC with another id.")
+    ] = None,
+    force: ForceFlag = False,
+    profile: ProfileOption = None,
+    identity: IdentityOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Encrypt a sealed file or directory afresh, with no plaintext on disk.
+
+    If it is killed, run it again: a directory's finished files are kept.
+
+    \b
+    Example: keyvouch reseal gpt2.sealed gpt2.sealed
+    """
+    if key and to:
+        raise InputError("give --key NAME or --to FILE, and not both")
+    versions = _parse_key_names(key or [])
+
+    from keyvouch import sealed
+    from keyvouch.settings import load_identity
+    from keyvouch_attest.identity import PublicIdentity
+
+    def old_keys() -> Iterator["Key"]:
+        # Not before it is needed: after a kill, SRC may first have to be put back.
+        yield from _keys_to_unseal(sealed.inspect(src).keys, profile, identity)
+
+    with progress_bar("Resealing") as progress:
+        info = sealed.reseal(
+            src,
+            dst,
+            keys=old_keys(),
+            identity=load_identity(identity),
+            new_keys=_keys_to_seal(versions, profile, identity) if versions else (),
+            recipients=[PublicIdentity.load(path) for path in to or []],
+            id=pinned,
+            overwrite=force,
+            progress=progress,
+        )
+    _show(f"Resealed {dst}", info, as_json)
 
 
 def inspect(src: SealedSource, as_json: JsonFlag = False) -> None:

@@ -3,5 +3,6 @@
 from keyvouch.sealed.info import Info, inspect
 from keyvouch.sealed.job_files import SealedFiles
 from keyvouch.sealed.owner import seal, unseal
+from keyvouch.sealed.resealing import reseal
 
-__all__ = ["Info", "SealedFiles", "inspect", "seal", "unseal"]
+__all__ = ["Info", "SealedFiles", "inspect", "reseal", "seal", "unseal"]

@@ -56,13 +56,15 @@ class Envelope:
         return self._checked(FileKey(_combine(keys, self.message.salt), keys), name)
 
     def open_as(self, identity: Identity | None, name: str) -> FileKey:
-        mine = identity.public.fingerprint if identity else "no identity"
-        if identity is None or mine not in self.recipients:
+        held = {each.public.fingerprint: each for each in identity.generations} if identity else {}
+        mine = next((each for each in held if each in self.recipients), None)
+        if mine is None:
+            mine = next(iter(held), "no identity")
             message = f"{name} is sealed to other recipients"
             raise Denied([Reason("sealed.recipient", message, mine, " or ".join(self.recipients))])
         wrapped = self.message.recipients[self.recipients.index(mine)].wrapped_key
         try:
-            secret = identity.recipient.unwrap(wrapped, context=_context(self.message.salt))
+            secret = held[mine].recipient.unwrap(wrapped, context=_context(self.message.salt))
         except KeyvouchError:
             raise altered_header(name) from None
         return self._checked(FileKey(secret), name)
@@ -86,6 +88,7 @@ def new_envelope(
     simulated: bool = False,
     files: int = 0,
     size: int = 0,
+    secret: bytes | None = None,  # for recipients: a fresh file key that the caller has made
 ) -> tuple[Envelope, FileKey]:
     """Start a sealing, under the newest version of each key or to each recipient."""
     keys, readers = _newest(keys), {each.fingerprint: each for each in recipients}
@@ -94,7 +97,7 @@ def new_envelope(
     if len(keys) > limits.KEYS_PER_REQUEST:
         raise InputError(f"a file can be sealed under at most {limits.KEYS_PER_REQUEST} keys")
     salt = os.urandom(_SALT_BYTES)
-    secret = _combine(keys, salt) if keys else os.urandom(KEY_BYTES)
+    secret = _combine(keys, salt) if keys else secret or os.urandom(KEY_BYTES)
     message = SealedEnvelope(salt=salt, simulated=simulated, files=files, size=size)
     for key in keys:
         message.keys.add(

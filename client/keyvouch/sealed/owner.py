@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from keyvouch.sealed import stream, transfer, tree
+from keyvouch.sealed import transfer, tree
 from keyvouch.sealed.directory import (
     Directory,
     Unlock,
@@ -51,7 +51,7 @@ def seal(
     """
     path, name = tree.absolute(src), os.fspath(src)
     is_folder = stat.S_ISDIR(os.stat(name).st_mode)  # noqa: PTH116
-    target = _destination(path, dst, is_folder=is_folder, overwrite=overwrite)
+    target = check_destination(path, dst, is_folder=is_folder, overwrite=overwrite)
     if not is_folder:
         with Source(path, name) as source, StagedFile(target, PUBLIC) as output:
             size = source.status.st_size
@@ -61,12 +61,7 @@ def seal(
             output.commit(replace=overwrite)
         return Info.of(envelope, size, authenticated=True)
 
-    def is_sealed(part: str) -> bool:
-        return sealed_kind(f"{target}/{part}") in (Kind.MANIFEST, Kind.MEMBER)
-
-    check_target = partial(
-        _check_holds_only, target, is_sealed, "is not part of a sealed directory"
-    )
+    check_target = partial(check_holds_only_sealed, target)
     check_target()
     manifest = Manifest.scan(path, name.rstrip("/"))
     with StagedTree(target, _PUBLIC_FOLDER) as staged:
@@ -90,9 +85,7 @@ def _seal_tree(
 ) -> None:
     listing = memoryview(manifest.to_bytes())
     with staged.create(MANIFEST_NAME, PUBLIC) as output:
-        sink, last = Sink(output, envelope.header.raw, key), stream.last_segment(len(listing))
-        sink.write_segments(range(last), lambda start, end: listing[start:end])
-        sink.finish(last, listing[stream.plain_start(last) :])
+        Sink(output, envelope.header.raw, key).write_all(listing)
     staged.add_folders(manifest.folders)
     preamble = member_preamble(envelope)
     for member, size in manifest.sizes.items():
@@ -118,7 +111,7 @@ def unseal(
     path, pinned = tree.absolute(src), parse_id(id)
     is_folder = inspect(src).kind == "directory"
     place = tree.locate(path)
-    target = _destination(
+    target = check_destination(
         place.root if place and is_folder else path, dst, is_folder=is_folder, overwrite=overwrite
     )
 
@@ -178,7 +171,7 @@ def _mode(manifest: Manifest, member: str) -> int:
     return _PRIVATE_EXECUTABLE if member in manifest.executables else PRIVATE
 
 
-def _destination(source: str, dst: StrPath, *, is_folder: bool, overwrite: bool) -> Path:
+def check_destination(source: str, dst: StrPath, *, is_folder: bool, overwrite: bool) -> Path:
     path, name = tree.absolute(dst), os.fspath(dst)
     target = Path(path)
     real_source, real_target = Path(os.path.realpath(source)), Path(os.path.realpath(path))
@@ -190,7 +183,7 @@ def _destination(source: str, dst: StrPath, *, is_folder: bool, overwrite: bool)
     if real_source.is_relative_to(real_target):
         raise InputError(f"cannot replace {name}: the source is inside it")
     if target.is_dir():
-        _check_movable(target, name)
+        check_movable(target, name)
     if not overwrite:
         refuse_existing(target)
     elif is_folder and (target.is_symlink() or (target.exists() and not target.is_dir())):
@@ -198,13 +191,20 @@ def _destination(source: str, dst: StrPath, *, is_folder: bool, overwrite: bool)
     return target
 
 
-def _check_movable(folder: Path, name: str) -> None:
+def check_movable(folder: Path, name: str) -> None:
     # Output is staged beside its destination: for a RAM disk's root, that is on the disk.
     if folder.is_mount():
         raise InputError(f"cannot replace {name}: it is a mount point, so give a path in it")
     # The user's shell would stay behind in the deleted folder, and see none of the result.
     if folder.samefile(os.curdir):
         raise InputError(f"cannot replace {name}: it is the current folder, so give a path in it")
+
+
+def check_holds_only_sealed(target: Path) -> None:
+    def is_sealed(part: str) -> bool:
+        return sealed_kind(f"{target}/{part}") in (Kind.MANIFEST, Kind.MEMBER)
+
+    _check_holds_only(target, is_sealed, "is not part of a sealed directory")
 
 
 def _check_holds_only(target: Path, is_replaceable: Callable[[str], bool], otherwise: str) -> None:

@@ -32,5 +32,10 @@ class Sink:
             self._output.write(self._offset(last), sealed)
         self._output.write(0, headers if last else headers + sealed)
 
+    def write_all(self, plain: memoryview) -> None:
+        last = stream.last_segment(len(plain))
+        self.write_segments(range(last), lambda start, end: plain[start:end])
+        self.finish(last, plain[stream.plain_start(last) :])
+
     def _offset(self, index: int) -> int:
         return len(self._header) + stream.sealed_start(index)

@@ -16,6 +16,7 @@ _OWN_DESCRIPTORS = "/proc/self/fd"
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # Up to this many files of a tree stay nameless until the end, and are synced one by one.
 _FEW_FILES = 64
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class Output:
@@ -57,7 +58,7 @@ class StagedFile(Output):
     def __init__(self, path: Path, mode: int, name: Path | None = None) -> None:
         self.path = path
         self._process = os.getpid()
-        with _blaming(name or path):
+        with blaming(name or path):
             self._staging = files.staging_path(_first_missing(path))
             descriptor = _open_nameless(self._staging.parent, mode)
             self._named = descriptor is None
@@ -72,9 +73,9 @@ class StagedFile(Output):
             self._staging.unlink(missing_ok=True)
 
     def commit(self, *, replace: bool, folder_mode: int = 0o777) -> None:
-        with _blaming(self.path):
+        with blaming(self.path):
             os.fsync(self._descriptor)
-            _make_parents(self.path, folder_mode)
+            make_parents(self.path, folder_mode)
             self.link(replace=replace)
             files.sync_directory(self.path.parent)
 
@@ -98,7 +99,7 @@ class _HeldFile(StagedFile):
 
     def __exit__(self, *failure: object) -> None:
         if failure[0] is None:
-            with _blaming(self._name):
+            with blaming(self._name):
                 os.fsync(self._descriptor)
 
 
@@ -111,14 +112,14 @@ class StagedTree(ExitStack):
         self._folders: list[Path] = []
         self._held: list[_HeldFile] = []
         self._unsynced = False
-        with _blaming(path):
+        with blaming(path):
             self._root = files.staging_path(_first_missing(path))
             self._root.mkdir(folder_mode)
         self._prefix = f"{self._root}/"
         self.callback(shutil.rmtree, self._root, ignore_errors=True)
 
     def add_folders(self, folders: Iterable[str]) -> None:
-        with _blaming(self._path):
+        with blaming(self._path):
             for folder in folders:
                 self._folders.append(self._root / folder)
                 self._folders[-1].mkdir(self._folder_mode)
@@ -136,15 +137,15 @@ class StagedTree(ExitStack):
             raise
 
     def commit(self, *, replace: bool) -> None:
-        with _blaming(self._path):
+        with blaming(self._path):
             for file in self._held:
                 file.link(replace=False)
             if self._unsynced or len(self._folders) > _FEW_FILES:
-                _sync_file_system(self._root)
+                sync_file_system(self._root)
             else:
                 for folder in (*self._folders, self._root):
                     files.sync_directory(folder)
-            _make_parents(self._path, self._folder_mode)
+            make_parents(self._path, self._folder_mode)
             if replace and os.path.lexists(self._path):
                 self._swap()
             else:
@@ -169,6 +170,19 @@ def refuse_existing(path: Path) -> None:
         raise InputError(f"{path} already exists: to replace it, use --force (overwrite=True)")
 
 
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two names at once. False where the system cannot, as on NFS."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "renameat2"):
+        return False
+    one, other = os.fsencode(first), os.fsencode(second)
+    if not libc.renameat2(_AT_FDCWD, one, _AT_FDCWD, other, _RENAME_EXCHANGE):
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(code, os.strerror(code))
+
+
 def _open_nameless(folder: Path, mode: int) -> int | None:
     if not hasattr(os, "O_TMPFILE") or not os.access(_OWN_DESCRIPTORS, os.X_OK):
         return None
@@ -187,14 +201,14 @@ def _first_missing(path: Path) -> Path:
     return path
 
 
-def _make_parents(path: Path, mode: int) -> None:
+def make_parents(path: Path, mode: int) -> None:
     if not path.parent.exists():
-        _make_parents(path.parent, mode)
+        make_parents(path.parent, mode)
         path.parent.mkdir(mode, exist_ok=True)
         files.sync_directory(path.parent.parent)
 
 
-def _sync_file_system(path: Path) -> None:
+def sync_file_system(path: Path) -> None:
     """One flush for a whole tree, where a sync for each file would take milliseconds each."""
     libc = ctypes.CDLL(None, use_errno=True)
     if not hasattr(libc, "syncfs"):
@@ -209,7 +223,7 @@ def _sync_file_system(path: Path) -> None:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
     """Name the destination in errors, and not a staging name that the user never chose."""
     try:
         yield

@@ -70,5 +70,36 @@ def decrypt(plaintext: Plaintext, output: Output, meter: Meter) -> None:
     meter.report()
 
 
+def recrypt(plaintext: Plaintext, sink: Sink, meter: Meter) -> None:
+    """Both streams break into the same segments, so each passes through one buffer."""
+
+    def write(batch: range) -> None:
+        with stream.scratch() as buffer:
+
+            def plain(start: int, end: int) -> memoryview:
+                index = stream.segment_at(start)
+                plaintext.segments_into(range(index, index + 1), start, buffer)
+                meter.add(end - start)
+                return buffer[: end - start]
+
+            sink.write_segments(batch, plain)
+
+    if plaintext.last:
+        in_batches(range(plaintext.last), write, meter.report)
+    sink.finish(plaintext.last, plaintext.tail)
+    meter.add(len(plaintext.tail))
+    meter.report()
+
+
+def authenticate(plaintext: Plaintext) -> None:
+    def check(batch: range) -> None:
+        with stream.scratch() as buffer:
+            for index in batch:
+                plaintext.segments_into(range(index, index + 1), stream.plain_start(index), buffer)
+
+    if plaintext.last:
+        in_batches(range(plaintext.last), check)
+
+
 def _changed(source: Source) -> InputError:
     return InputError(f"{source.name} changed while it was being sealed")
