@@ -83,6 +83,11 @@ class Authentic:
         return fingerprint_of(self.signed.signer)
 
 
+def challenge_time_ms(challenge: bytes) -> int:
+    """The broker's clock when it issued the challenge."""
+    return int.from_bytes(challenge[:8])
+
+
 def challenge_message(nonce: bytes, challenge: bytes) -> bytes:
     """What a broker signs to show who it is before anyone sends it evidence or a key."""
     return frame("challenge", nonce, challenge)

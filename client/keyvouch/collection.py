@@ -30,7 +30,7 @@ def simulator_roots(simulator: StrPath | None) -> frozenset[str]:
 
 def collect(machine: Machine, intent: bytes) -> Evidence:
     """Every device's report under the intent, then the CPU's over both."""
-    _check_gpu_state(machine)
+    check_gpu_state(machine)
     devices = machine.report_devices(device_nonce(intent))
     return Evidence(machine.report_cpu(report_data(intent, devices)), devices)
 
@@ -44,7 +44,7 @@ def recording_intent(nonce: bytes) -> bytes:
     return digest("recorded evidence", nonce)
 
 
-def _check_gpu_state(machine: Machine) -> None:
+def check_gpu_state(machine: Machine) -> None:
     # No report signs these two facts, so only measured guest code can refuse on them.
     state = machine.gpu_state()
     reasons = []

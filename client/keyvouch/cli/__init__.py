@@ -3,6 +3,7 @@
 from keyvouch.cli import (
     admin,
     audit,
+    doctor,
     evidence,
     evidence_collect,
     evidence_token,
@@ -20,8 +21,9 @@ app = group(
     "Release model and data keys only to attested confidential VMs, and prove it.", "keyvouch demo"
 )
 app.command()(run.run)
-for command in (sandbox.demo, sandbox.sandbox, seal.seal, seal.unseal, seal.inspect):
+for command in (sandbox.demo, sandbox.sandbox, seal.seal, seal.unseal, seal.reseal, seal.inspect):
     app.command()(command)
+app.command()(doctor.doctor)
 evidence.app.command()(evidence_collect.collect)
 evidence.app.command()(evidence_token.token)
 for module in (identity, key, policy, evidence, audit, admin):

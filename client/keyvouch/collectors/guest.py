@@ -46,10 +46,14 @@ class Guest(Machine):
 
 def find_guest(system: System) -> Guest:
     """Looks only at local files and devices."""
+    return Guest(find_cpu(system), system)
+
+
+def find_cpu(system: System) -> Callable[[bytes], Part]:
     # Azure first: under its paravisor a guest may show a configfs that gives no report.
     for cpu in (azure.Paravisor(system), configfs.Configfs(system)):
         if cpu.is_present():
-            return Guest(cpu.report, system)
+            return cpu.report
     raise InputError(
         f"no TEE to collect evidence from: found neither {system.root / configfs.REPORTS} "
         "(SEV-SNP or TDX, Linux 6.7 or later) nor an Azure confidential VM's "
