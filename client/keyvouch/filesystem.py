@@ -5,6 +5,7 @@
 
 import errno
 import functools
+import io
 import os
 import secrets
 import shutil
@@ -17,6 +18,7 @@ import keyvouch
 from keyvouch import settings
 from keyvouch.extras import needing
 from keyvouch.sealed import SealedFiles, tree
+from keyvouch_attest import limits
 from keyvouch_attest.errors import InputError, KeyvouchError
 
 with needing("fsspec"):
@@ -114,7 +116,8 @@ class SealedFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **_: Any) -> BinaryIO:
         job = self._reference.job()
         if mode == "rb":
-            file = job.open(path, **self._wanted)
+            file: BinaryIO = job.open(path, **self._wanted)
+            vars(file)["read_buffer"] = functools.partial(_read_for_arrow, weakref.proxy(file))
             vars(file)["size"] = file.seek(0, os.SEEK_END)  # fsspec expects it of its files
             file.seek(0)
             return file
@@ -185,9 +188,9 @@ class SealedFileSystem(AbstractFileSystem):  # type: ignore[misc]
         (os.rmdir if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
 
     def _changeable(self, path: str) -> str:
-        path = self._strip_protocol(path)
-        tree.check_writable(path, path)
-        return path
+        local: str = self._strip_protocol(path)
+        tree.check_writable(local, local)
+        return local
 
     def _sealed_entries(self, folder: str) -> Mapping[str, int | None] | None:
         return self._reference.job().sealed_entries(folder, **self._wanted)
@@ -212,6 +215,16 @@ class SealedFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return self._info_alone(path)
         # Left out, a damaged part of a dataset would go unnoticed. Opening it gives the cause.
         return {"name": path, "type": "file", "size": None}
+
+
+def _read_for_arrow(file: io.BufferedReader, size: int) -> Any:
+    """pyarrow prefers this to `read`. Its pool saves a page fault for each 4 KiB of new bytes."""
+    if size < limits.MIB:
+        return file.read(size)
+    import pyarrow
+
+    buffer = pyarrow.allocate_buffer(min(size, vars(file)["size"]))
+    return buffer.slice(0, file.readinto(buffer))
 
 
 def _listed(path: str, size: int | None) -> dict[str, Any]:

@@ -221,7 +221,7 @@ def _chosen_by(auto_class: Any, config: Any) -> tuple[Any, Any]:
 
     if type(config) not in auto_class._model_mapping:
         raise InputError(f"{auto_class.__name__} has no model of type {config.model_type!r}")
-    chosen = _get_model_class(config, auto_class._model_mapping)
+    chosen = _get_model_class(config, auto_class._model_mapping)  # type: ignore[no-untyped-call]
     if chosen.config_class is config.sub_configs.get("text_config", ...):
         whole, config = config, config.get_text_config()
         if quantization := getattr(whole, "quantization_config", None):
