@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from keyvouch_attest import limits
 from keyvouch_attest.errors import Denied, InputError, Reason
@@ -44,6 +44,10 @@ class Holds:
         else:
             held[subject] = Hold(body.reason, time_ms)
         self.changes += 1
+
+    def note_recovery(self, owner: str) -> None:
+        if hold := self.owners.get(owner):
+            self.owners[owner] = replace(hold, recovered=True)
 
     def quarantine_failures(self, machine: VerifiedMachine) -> Iterator[Reason]:
         message = "the broker's operator has quarantined it"

@@ -7,6 +7,7 @@ INTENT_BYTES = MIB // 4
 DEVICES = 128
 KEYS_PER_REQUEST = 256
 KEY_VERSIONS = 100  # of one key, not counting the revoked
+IDENTITY_ROTATIONS = 100  # between two uses of the recovery key
 HOLD_REASON_CHARACTERS = 500
 POLICY_BYTES = 2 * MIB
 NAME_CHARACTERS = 128

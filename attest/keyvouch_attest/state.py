@@ -2,17 +2,16 @@
 
 import bisect
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import NoReturn
 
 from keyvouch_attest import limits, names, wire
-from keyvouch_attest.errors import Denied, InputError, Reason
+from keyvouch_attest.errors import InputError
 from keyvouch_attest.holds import Holds
-from keyvouch_attest.identity import PublicIdentity, fingerprint_of
+from keyvouch_attest.identity import fingerprint_of
 from keyvouch_attest.policy import Policy
-from keyvouch_attest.statements import Authentic, caller_of
-from keyvouch_proto.v1 import broker_pb2 as rpc
+from keyvouch_attest.roster import Roster, deny
+from keyvouch_attest.statements import Authentic
 from keyvouch_proto.v1 import statements_pb2 as says
 from keyvouch_proto.v1.log_pb2 import Entry
 
@@ -27,7 +26,7 @@ class KeyRecord:
     """Replaced whole on any change, so `is` tells whether a decision's inputs still stand."""
 
     name: str
-    owner: str  # fingerprint
+    owner: str  # its first fingerprint
     test: bool
     created_ms: int
     versions: dict[int, says.SignedStatement]  # those not revoked, with the owner's commitments
@@ -44,32 +43,11 @@ class KeyRecord:
         return _parse_policy(statement.set_policy.toml)
 
 
-@dataclass
-class Members:
-    """Those admitted to one role. Neither a name nor an identity is ever admitted twice."""
-
-    role: str
-    names: dict[str, str] = field(default_factory=dict)  # by fingerprint
-
-    def check_new(self, name: str, identity: bytes) -> None:
-        fingerprint = PublicIdentity.from_bytes(identity).fingerprint
-        if names.check_name(name) in self.names.values():
-            _deny("member.name_taken", f"there is already an {self.role} named {name}")
-        if fingerprint in self.names:
-            known = self.names[fingerprint]
-            _deny("member.identity_taken", f"this identity is already the {self.role} {known}")
-
-    def add(self, name: str, identity: bytes) -> None:
-        self.names[PublicIdentity.from_bytes(identity).fingerprint] = name
-
-
 class State:
     def __init__(self, genesis: Entry.Genesis) -> None:
         self.broker = genesis.broker
-        self.operator = fingerprint_of(genesis.operator)
+        self.roster = Roster(fingerprint_of(genesis.operator))
         self.accepts_simulators = genesis.accepts_simulators
-        self.owners = Members("owner")
-        self.auditors = Members("auditor")
         self.keys: dict[str, KeyRecord] = {}
         self.holds = Holds()
         self.revocations: dict[str, tuple[bytes, ...]] = {}  # vendors' words, by slot
@@ -80,13 +58,13 @@ class State:
 
     def authorize(self, said: Authentic) -> None:
         """Raise unless the signer may make this statement now."""
-        self._check_role(said)
+        self.roster.check_caller(said)
         self._check_not_frozen(said)
         match body := said.body:
-            case says.AdmitOwner():
-                self.owners.check_new(body.name, body.identity)
-            case says.AdmitAuditor():
-                self.auditors.check_new(body.name, body.identity)
+            case says.AdmitOwner() | says.AdmitAuditor():
+                self.roster.check_admission(body)
+            case says.RotateIdentity() | says.RecoverIdentity():
+                self.roster.check_succession(said)
             case says.CreateKey():
                 self._check_new_key(said.signer, body)
             case says.RotateKey():
@@ -100,16 +78,16 @@ class State:
             case says.FetchKeys():
                 for name in names.check_key_names(body.names):
                     if not self._living_key(said.signer, name).versions:
-                        _deny("key.revoked", f"every version of {name} is revoked: rotate it")
+                        deny("key.revoked", f"every version of {name} is revoked: rotate it")
             case says.FreezeOwner():
-                if names.check_name(body.name) not in self.owners.names.values():
-                    _deny("member.unknown", f"there is no owner named {body.name}")
+                if names.check_name(body.name) not in self.roster.owners.names.values():
+                    deny("member.unknown", f"there is no owner named {body.name}")
                 self.holds.check(body)
             case says.Quarantine():
                 self.holds.check(body)
             case says.RaiseIntelEvaluation():
                 if body.number <= (current := self.intel_evaluation or 0):
-                    _deny("tdx.evaluation_lowered", f"the number must be higher than {current}")
+                    deny("tdx.evaluation_lowered", f"the number must be higher than {current}")
 
     def apply(self, entry: Entry, load: Callable[[bytes], bytes]) -> None:
         """Fold in an entry that is already authorised. `load` gives an object by its hash."""
@@ -121,22 +99,23 @@ class State:
             self._apply_command(Authentic.already_verified(signed), entry.time_ms)
 
     def keys_of(self, owner: str, *, after: str, count: int) -> Sequence[KeyRecord]:
-        prefix = f"{self.owners.names[owner]}/"
+        prefix = f"{self._owner_name(owner)}/"
         start = bisect.bisect_right(self._key_names, max(after, prefix))
         page = self._key_names[start : start + count]
         return [self.keys[name] for name in page if name.startswith(prefix) and name > after]
 
     def _apply_command(self, said: Authentic, time_ms: int) -> None:
         match body := said.body:
-            case says.AdmitOwner():
-                self.owners.add(body.name, body.identity)
-            case says.AdmitAuditor():
-                self.auditors.add(body.name, body.identity)
+            case says.AdmitOwner() | says.AdmitAuditor():
+                self.roster.admit(body)
+            case says.RotateIdentity():
+                self.roster.succeed(said)
+            case says.RecoverIdentity():
+                self.roster.succeed(said)
+                self.holds.note_recovery(self._owner_name(body.heir.owner))
             case says.CreateKey():
-                versions = {body.version: said.signed}
-                self.keys[body.name] = KeyRecord(
-                    body.name, said.signer, body.test, time_ms, versions
-                )
+                owner, versions = self.roster.first(said.signer), {body.version: said.signed}
+                self.keys[body.name] = KeyRecord(body.name, owner, body.test, time_ms, versions)
                 bisect.insort(self._key_names, body.name)
             case says.RotateKey():
                 key = self.keys[body.name]
@@ -161,69 +140,61 @@ class State:
                 # The next key is already made and published, and a leak may have taken it too.
                 self.token_key_version += 2 if body.revoke else 1
 
-    def _check_role(self, said: Authentic) -> None:
-        roles: dict[int, tuple[str, bool]] = {
-            rpc.CALLER_OWNER: ("owner", said.signer in self.owners.names),
-            rpc.CALLER_AUDITOR: ("auditor", said.signer in self.auditors.names),
-            rpc.CALLER_OPERATOR: ("operator", said.signer == self.operator),
-        }
-        role, admitted = roles[caller_of(said.type)]
-        if not admitted:
-            message = f"this identity is not an {role} on this broker"
-            raise Denied([Reason(f"caller.not_{role}", message, found=said.signer)])
+    def _owner_name(self, fingerprint: str) -> str:
+        return self.roster.owners.names.get(self.roster.first(fingerprint), "")
 
     def _check_not_frozen(self, said: Authentic) -> None:
         """A frozen owner may still look, and make its keys safe for the thaw."""
-        hold = self.holds.owners.get(self.owners.names.get(said.signer, ""))
+        hold = self.holds.owners.get(self._owner_name(said.signer))
         if hold and (
-            isinstance(said.body, says.FetchKeys | says.CreateKey)
+            isinstance(said.body, says.FetchKeys | says.CreateKey | says.RotateIdentity)
             or (isinstance(said.body, says.SetPolicy) and not hold.recovered)
         ):
-            _deny("owner.frozen", f"the broker's operator has frozen you: {hold.reason}")
+            deny("owner.frozen", f"the broker's operator has frozen you: {hold.reason}")
 
     def _check_owns(self, signer: str, key_name: str) -> None:
-        own_name = self.owners.names[signer]
+        own_name = self._owner_name(signer)
         if names.owner_of(key_name) != own_name:
-            _deny("caller.other_owner", f"{key_name} is not yours: your keys are {own_name}/...")
+            deny("caller.other_owner", f"{key_name} is not yours: your keys are {own_name}/...")
 
     def _own_key(self, signer: str, name: str) -> KeyRecord:
         self._check_owns(signer, name)
         if name not in self.keys:
-            _deny("key.unknown", f"there is no key {name}")
+            deny("key.unknown", f"there is no key {name}")
         return self.keys[name]
 
     def _living_key(self, signer: str, name: str) -> KeyRecord:
         key = self._own_key(signer, name)
         if key.revoked:
-            _deny("key.revoked", f"the key {name} is revoked")
+            deny("key.revoked", f"the key {name} is revoked")
         return key
 
     def _check_new_key(self, signer: str, body: says.CreateKey) -> None:
         self._check_owns(signer, body.name)
         if body.name in self.keys:
             state = "was revoked" if self.keys[body.name].revoked else "already exists"
-            _deny("key.exists", f"the key {body.name} {state}, and a name is never reused")
+            deny("key.exists", f"the key {body.name} {state}, and a name is never reused")
         if body.version != 1 or len(body.commitment) != _COMMITMENT_BYTES:
             raise InputError("a new key needs version 1 and a 32-byte commitment")
 
     def _check_new_policy(self, key: KeyRecord, body: says.SetPolicy) -> None:
         if body.version != key.policy_version + 1:
             message = f"the policy is now at version {key.policy_version}: read it and try again"
-            _deny("policy.version", message)
+            deny("policy.version", message)
         if _parse_policy(body.toml).simulator_roots:
             if not key.test:
-                _deny("policy.production_key", "only a test key's policy may name a simulator")
+                deny("policy.production_key", "only a test key's policy may name a simulator")
             if not self.accepts_simulators:
-                _deny("policy.production_broker", "this broker does not accept simulators")
+                deny("policy.production_broker", "this broker does not accept simulators")
 
 
 def _check_new_version(key: KeyRecord, body: says.RotateKey) -> None:
     if body.version != key.last_version + 1:
-        _deny("key.version", f"{key.name} is now at version {key.last_version}")
+        deny("key.version", f"{key.name} is now at version {key.last_version}")
     if body.test != key.test or len(body.commitment) != _COMMITMENT_BYTES:
         raise InputError("a new version needs its key's test flag and a 32-byte commitment")
     if len(key.versions) >= limits.KEY_VERSIONS:
-        _deny("key.too_many_versions", f"{key.name} has {len(key.versions)} versions: revoke one")
+        deny("key.too_many_versions", f"{key.name} has {len(key.versions)} versions: revoke one")
 
 
 def _check_revocation(key: KeyRecord, body: says.RevokeKey) -> None:
@@ -233,14 +204,10 @@ def _check_revocation(key: KeyRecord, body: says.RevokeKey) -> None:
 
 def check_revocable(name: str, version: int, versions: Collection[int], last_version: int) -> None:
     if not 1 <= version <= last_version:
-        _deny("key.unknown", f"there is no {name}@{version}")
+        deny("key.unknown", f"there is no {name}@{version}")
     if version not in versions:
-        _deny("key.revoked", f"{name}@{version} is already revoked")
+        deny("key.revoked", f"{name}@{version} is already revoked")
     # New files would otherwise be sealed under a version that its owner had moved away from.
     if version == last_version and len(versions) > 1:
         message = f"{name}@{version} is what new files are sealed under: rotate the key first"
-        _deny("key.newest_version", message)
-
-
-def _deny(rule: str, message: str) -> NoReturn:
-    raise Denied([Reason(rule, message)])
+        deny("key.newest_version", message)

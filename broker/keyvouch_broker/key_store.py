@@ -1,9 +1,10 @@
 """Secrets at rest, wrapped under the root key, and owners' keys on their way out."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from keyvouch_attest import hpke
 from keyvouch_attest.framing import frame
+from keyvouch_attest.roster import Roster
 from keyvouch_attest.state import KeyRecord
 from keyvouch_attest.statements import grant_context
 from keyvouch_broker.root_key import RootKey
@@ -32,9 +33,11 @@ class KeyStore:
         wrapped = self._root_key.wrap(secret, _context(name, version, test, owner))
         return SecretRow(name, version, wrapped)
 
-    def wrap_for(self, recipient: bytes, keys: Iterable[KeyRecord], request_hash: bytes) -> bytes:
-        """Every version of each key, readable only by the maker of one request."""
-        bundle = KeyBundle()
+    def wrap_for(
+        self, recipient: bytes, keys: Sequence[KeyRecord], roster: Roster, request_hash: bytes
+    ) -> bytes:
+        """Every unrevoked version of each key, readable only by the maker of one request."""
+        bundle = KeyBundle(successions=roster.successions(key.owner for key in keys))
         for key in keys:
             for version, creation in key.versions.items():
                 context = _context(key.name, version, key.test, key.owner)

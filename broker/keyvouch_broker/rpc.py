@@ -37,7 +37,12 @@ def handlers(
     def as_member(name: str, data: bytes, sender: str) -> Awaitable[Message]:
         return members.call(name, data)
 
-    signed = {broker_pb2.CALLER_OWNER, broker_pb2.CALLER_OPERATOR, broker_pb2.CALLER_AUDITOR}
+    signed = {
+        broker_pb2.CALLER_OWNER,
+        broker_pb2.CALLER_OPERATOR,
+        broker_pb2.CALLER_AUDITOR,
+        broker_pb2.CALLER_RECOVERY,
+    }
     for service in broker_pb2.DESCRIPTOR.services_by_name.values():
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
         for name in service.methods_by_name:

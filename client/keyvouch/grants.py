@@ -9,6 +9,7 @@ from keyvouch_attest.errors import Denied, VerificationError
 from keyvouch_attest.framing import sha256
 from keyvouch_attest.identity import fingerprint_of
 from keyvouch_attest.keys import Key, KeyId
+from keyvouch_attest.lineage import Signers
 from keyvouch_attest.statements import Authentic, grant_context
 from keyvouch_attest.tlog.checkpoint import LogKey
 from keyvouch_attest.tlog.receipt import open_receipt
@@ -46,10 +47,11 @@ def open_grant(
         raise VerificationError("the broker's reply is not the one that it logged")
     outcome = wire.parse(Outcome, grant.outcome, VerificationError)
 
-    # 3. Each key is the one that its owner made.
+    # 3. Each key is the one that its owner made, under one of its identities.
     plain = recipient.unwrap(grant.wrapped_keys, context=grant_context(request_hash))
     bundle = wire.parse(KeyBundle, plain, VerificationError)
-    owners = {key.name: key.owner for key in outcome.keys}
+    signers = Signers(bundle.successions, broker=broker.public_key)
+    owners = {key.name: signers.of(key.owner) for key in outcome.keys}
     keys = [_committed(item, broker.public_key, owners) for item in bundle.keys]
 
     # 4. They are all those asked for and logged, and no others.
@@ -62,14 +64,14 @@ def open_grant(
     return Granted(keys, entry, outcome)
 
 
-def _committed(item: KeyBundle.Key, broker: bytes, owners: dict[str, str]) -> Key:
+def _committed(item: KeyBundle.Key, broker: bytes, owners: dict[str, tuple[str, ...]]) -> Key:
     try:
         said = Authentic.verify(item.creation, broker=broker)
     except Denied as error:
         raise VerificationError(f"a key lacks its owner's commitment: {error.reasons[0]}") from None
     body = said.new_key
     key = Key(KeyId(fingerprint_of(broker), body.name, body.version), body.test, item.secret)
-    if owners.get(body.name) != said.signer:
+    if said.signer not in owners.get(body.name, ()):
         raise VerificationError("a key's commitment is not signed by the owner that the log names")
     if not hmac.compare_digest(key.commitment, body.commitment):
         raise VerificationError(f"the broker's {key.id} fails its owner's commitment")

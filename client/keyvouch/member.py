@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -16,8 +16,9 @@ from keyvouch.settings import StrPath
 from keyvouch.signed_calls import Answer, SignedCalls
 from keyvouch_attest import hpke, messages, names
 from keyvouch_attest.errors import Denied, Reason, VerificationError
-from keyvouch_attest.identity import Identity, PublicIdentity
+from keyvouch_attest.identity import Identity, PublicIdentity, RecoveryKey
 from keyvouch_attest.keys import KEY_BYTES, Key, KeyId
+from keyvouch_attest.lineage import Signers, name_heir
 from keyvouch_attest.profile import Profile
 from keyvouch_attest.statements import Authentic
 from keyvouch_attest.tlog.checkpoint import Checkpoint
@@ -157,7 +158,8 @@ class Member:
             return None
         said = Authentic.verify(reply.policy, broker=self.log_key.public_key)
         body = said.statement.set_policy
-        if said.signer != self._fingerprint or body.name != name:
+        mine = Signers(reply.successions, broker=self.log_key.public_key).of(self._fingerprint)
+        if said.signer not in mine or body.name != name:
             raise VerificationError(f"the broker holds a policy for {name} that you did not sign")
         return SignedPolicy(body.version, body.toml)
 
@@ -169,6 +171,16 @@ class Member:
     def read_evidence(self, name: str, indexes: Sequence[int]) -> Reply.Records:
         """The evidence behind these releases of the key, for as many as fit in one reply."""
         return self._ask(says.ReadEvidence(name=name, indexes=indexes)).reply.records
+
+    def hand_over(self, successor: Identity) -> None:
+        """Retire the owner's identity, and go on as `successor`, which must be saved first.
+
+        `keyvouch.identities` does both in the right order.
+        """
+        recovers = isinstance(self._calls.identity, RecoveryKey)
+        heir = name_heir(successor, broker=self.log_key.public_key)
+        self._command((says.RecoverIdentity if recovers else says.RotateIdentity)(heir=heir))
+        self._calls = replace(self._calls, identity=successor)
 
     def admit_owner(self, name: str, identity: PublicIdentity) -> None:
         self._command(says.AdmitOwner(name=names.check_name(name), identity=identity.to_bytes()))
@@ -235,7 +247,7 @@ class Member:
         )
 
     def list_members(self) -> dict[str, dict[str, str]]:
-        """Fingerprints by name, under "owner" and under "auditor"."""
+        """First fingerprints by name, under "owner" and under "auditor"."""
         members = self._ask(says.ListMembers()).reply.members
         roles = {"owner": members.owners, "auditor": members.auditors}
         return {role: {m.name: m.fingerprint for m in each} for role, each in roles.items()}
@@ -250,7 +262,7 @@ class Member:
 
     @property
     def _fingerprint(self) -> str:
-        return self._calls.identity.public.fingerprint
+        return self._calls.identity.public.first
 
     def _collateral_pages(self, *, bodies: bool) -> Iterator[Reply.Collateral]:
         page = Reply.Collateral()

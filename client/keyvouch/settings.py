@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 PROFILE = "KEYVOUCH_PROFILE"
 IDENTITY = "KEYVOUCH_IDENTITY"
+PASSPHRASE_FILE = "KEYVOUCH_PASSPHRASE_FILE"  # noqa: S105
 SIMULATOR = "KEYVOUCH_SIMULATOR"
 STATE = "KEYVOUCH_STATE"
 RUN = "KEYVOUCH_RUN"  # the socket of the `keyvouch run` above this process
@@ -34,9 +35,13 @@ def identity_path(given: StrPath | None) -> Path:
 
 
 def load_identity(given: StrPath | None) -> "Identity":
-    from keyvouch_attest.identity import Identity
+    from keyvouch.passphrases import unlock
 
-    return Identity.load(identity_path(given))
+    return unlock(identity_path(given)).identity
+
+
+def passphrase_path() -> Path | None:
+    return _path(None, PASSPHRASE_FILE)
 
 
 def named_profile(given: StrPath | None) -> Path | None:

@@ -1,6 +1,7 @@
 """One signed statement to a broker, and its signed reply on a log that only grows."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from google.protobuf.message import Message
@@ -8,7 +9,7 @@ from google.protobuf.message import Message
 from keyvouch.connection import Connection
 from keyvouch.seen import SeenCheckpoint
 from keyvouch_attest import hpke, statements, wire
-from keyvouch_attest.errors import VerificationError
+from keyvouch_attest.errors import Denied, VerificationError
 from keyvouch_attest.framing import sha256
 from keyvouch_attest.identity import Identity
 from keyvouch_attest.tlog import merkle
@@ -32,14 +33,22 @@ class SignedCalls:
     state: Path | None
 
     def ask(self, body: Message, secret: bytes = b"") -> Answer:
-        return self.connection.retrying(lambda: self._attempt(body, secret), _RETRY_SECONDS)
+        """Sign as the newest generation that this broker knows: it may not know the very newest."""
+        refusals = []
+        for signer in self.identity.generations:
+            attempt = partial(self._attempt, signer, body, secret)
+            try:
+                return self.connection.retrying(attempt, _RETRY_SECONDS)
+            except Denied as error:
+                if not any(rule.startswith("caller.not_") for rule in error.rules):
+                    raise
+                refusals.append(error)
+        raise refusals[0]
 
-    def _attempt(self, body: Message, secret: bytes) -> Answer:
+    def _attempt(self, signer: Identity, body: Message, secret: bytes) -> Answer:
         connection = self.connection
         challenge, broker = connection.challenge()
-        signed = statements.sign(
-            self.identity, body, broker=broker.signing_key, challenge=challenge
-        )
+        signed = statements.sign(signer, body, broker=broker.signing_key, challenge=challenge)
         request = Request(statement=signed)
         if secret:
             context = statements.new_key_context(signed)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import keyvouch
 from keyvouch_attest import hpke, statements
 from keyvouch_attest.framing import frame
-from keyvouch_attest.identity import Identity
+from keyvouch_attest.identity import Identity, generate_recoverable
 from keyvouch_attest.profile import Profile
 from keyvouch_broker import rpc
 from keyvouch_proto.v1 import broker_pb2
@@ -31,19 +31,22 @@ ROLES = {
     broker_pb2.CALLER_OWNER: "owner",
     broker_pb2.CALLER_OPERATOR: "operator",
     broker_pb2.CALLER_AUDITOR: "auditor",
+    broker_pb2.CALLER_RECOVERY: "recovery",
 }
 SIGNED_RPCS = [name for name in statements.RPCS if statements.caller_of(name) in ROLES]
 
 
 @pytest.fixture(scope="module")
 def people(keyvouch_session):
-    auditor = Identity.generate()
+    auditor, (recoverable, recovery) = Identity.generate(), generate_recoverable()
     with keyvouch_session.member() as operator:
         operator.admit_auditor(fresh_name(""), auditor.public)
+        operator.admit_owner(fresh_name(""), recoverable.public)
     return {
         "stranger": Identity.generate(),
         "owner": new_owner(keyvouch_session)[1],
         "auditor": auditor,
+        "recovery": recovery,
         "operator": Identity.load(keyvouch_session.identity),
     }
 
@@ -67,13 +70,15 @@ def test_an_rpc_that_declares_no_caller_cannot_be_served(monkeypatch):
 @pytest.mark.parametrize("name", SIGNED_RPCS)
 def test_each_rpc_refuses_all_but_its_caller(name, box, connection, people, key):
     role, body = ROLES[statements.caller_of(name)], getattr(says, name)()
+    if role == "recovery":
+        body.heir.owner = people[role].public.first
 
     with refused("statement.signature"):
         send(connection, name, says.SignedStatement())
     intent = intent_for(connection, [key])
     with refused("statement.signature"):  # a job, with good evidence
         connection.call(name, release_request(intent, bound(box.machine, intent)), broker_pb2.Reply)
-    for other in {"stranger", "owner", "auditor"} - {role}:
+    for other in {"stranger", "owner", "auditor", "recovery"} - {role}:
         with refused(f"caller.not_{role}"):
             send(connection, name, signed(connection, people[other], body))
 

@@ -1,8 +1,11 @@
 """Rotating and revoking keys, and the operator's freezes and quarantines."""
 
+import re
+
 import pytest
 
 import keyvouch
+from keyvouch import audit
 from keyvouch_attest import limits
 from keyvouch_proto.v1 import statements_pb2 as says
 from tests.broker.by_hand import fresh_name, last_entry, new_owner, read_object, refused
@@ -74,6 +77,7 @@ def test_sealing_never_falls_back_to_an_older_version(box, dev, key):
     assert box.attest([key]).keys == (f"{key}@3",)
 
 
+@pytest.mark.slow
 def test_a_key_with_too_many_versions_rotates_again_once_one_is_revoked(dev, key):
     for version in range(2, limits.KEY_VERSIONS + 1):
         assert dev.rotate_key(key) == version
@@ -137,3 +141,50 @@ def test_a_mistyped_hold_is_refused(dev):
     with refused("hold.exists"):
         dev.quarantine("ab" * 8, "again", unseen=True)
     dev.quarantine("ab" * 8, "replaced", lift=True)
+
+
+@pytest.mark.parametrize(("subject", "claim"), [("cpu", "chip_id"), ("device 1", "pdi")])
+def test_a_quarantine_stops_releases_and_tokens(subject, claim, box, dev, fleet_policy):
+    key, machine = box.create_key(fresh_name(), fleet_policy), box.machine.sibling()
+    terms = {"audience": "https://api.example.com", "nonce": "a nonce of theirs"}
+
+    def appraisal():
+        token = keyvouch.request_token(**terms, profile=box.profile, simulator=machine, timeout=0)
+        options = {"allow_simulated": True, "allow_failed": True}
+        claims = keyvouch.verify_token(token, **terms, profile=box.profile, **options)
+        return claims["ear_status"], claims["submods"][subject]["ear_attester_claims"][claim]
+
+    status, hardware_id = appraisal()
+    assert status == "affirming"
+    pasted = " 0x" + ":".join(re.findall("..", hardware_id.upper()))
+    assert dev.quarantine(pasted, "seal broken") == hardware_id
+    with refused("hardware.quarantined") as caught:
+        box.attest([key], machine=machine)
+    assert [(each.subject, each.found) for each in caught.value.reasons] == [(subject, hardware_id)]
+    assert appraisal()[0] == "contraindicated"
+    assert box.attest([key]).keys
+    assert hardware_id in [hold.subject for hold in dev.list_holds()]
+
+    dev.quarantine(hardware_id, "inspected", lift=True)
+    assert box.attest([key], machine=machine).keys
+
+
+def test_a_bad_image_is_denied_and_its_past_releases_are_listed(own, box, fleet_policy, tmp_path):
+    bad = "ba" * 48
+    machine = box.machine.sibling(measurement=bad)
+    both = fleet_policy.replace("measurements = [", f'measurements = ["{bad}", ')
+    with own, own.member() as dev:
+        dev.set_policy("dev/model", both)
+        with own.attest(["dev/model"], machine) as first, own.attest(["dev/model"], box.machine):
+            dev.rotate_key("dev/model")
+        with own.attest(["dev/model"], machine) as second:
+            dev.set_policy("dev/model", fleet_policy)
+        with refused("snp.measurement"):
+            own.attest(["dev/model"], machine)
+        own.attest(["dev/model"], box.machine).close()
+        audit.export(dev, tmp_path / "log")
+    found = audit.releases_to(bad.upper(), tmp_path / "log", dev.log_key, state=own.state)
+    assert [(each.index, each.keys) for each in found] == [
+        (first.log_index, ("dev/model@1",)),
+        (second.log_index, ("dev/model@1", "dev/model@2")),
+    ]

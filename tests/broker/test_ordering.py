@@ -8,8 +8,9 @@ import pytest
 
 import keyvouch
 from keyvouch import collection
-from keyvouch_attest import hpke, statements
+from keyvouch_attest import hpke, lineage, statements
 from keyvouch_attest.identity import Identity
+from keyvouch_attest.keys import Key, KeyId
 from keyvouch_broker.config import Home
 from keyvouch_broker.core import open_broker
 from keyvouch_broker.services import workers
@@ -44,9 +45,11 @@ class Inside:
         return self.broker.writer.submit(write).result()
 
     def set_policy(self, toml):
-        body = says.SetPolicy(name="dev/model", version=2, toml=toml)
+        self.say(says.SetPolicy(name="dev/model", version=2, toml=toml))
+
+    def say(self, body):
         request = broker_pb2.Request(statement=statements.sign(self.dev, body, **self.terms()))
-        asyncio.run(self.members.call("SetPolicy", request.SerializeToString()))
+        self.members._answer(body.DESCRIPTOR.name, request)
 
 
 @pytest.fixture
@@ -71,6 +74,54 @@ def test_a_release_is_not_logged_after_a_revocation_that_it_did_not_see(inside, 
     with refused("broker.changed", kind=keyvouch.RetryLater):
         inside.commit(revoked)
     assert inside.commit(unrelated).index
+
+
+FREEZE = says.FreezeOwner(name="dev", reason="a test")
+REVOKE = says.RevokeKey(name="dev/model", whole_key=True)
+
+
+def test_a_release_is_not_logged_after_a_hold_or_a_keys_revocation(inside, box):
+    chip = min(inside.decide(box.machine).hardware)
+    for change in (says.Quarantine(hardware_id=chip, reason="a test", unseen=True), FREEZE, REVOKE):
+        late = inside.decide(box.machine)
+        assert late.entry.decision.released
+        inside.say(change)
+        with refused("broker.changed", kind=keyvouch.RetryLater):
+            inside.commit(late)
+        if change is not REVOKE:
+            inside.say(type(change)(**{f.name: v for f, v in change.ListFields()}, lift=True))
+
+
+@pytest.mark.parametrize(
+    "rule", ["owner.frozen", "key.revoked", "caller.retired", "broker.changed"]
+)
+def test_a_fetch_is_not_logged_after_a_change_that_forbids_it(rule, inside, monkeypatch):
+    broker, wrap_for = inside.broker.identity.public, inside.broker.keys.wrap_for
+    fetch = says.FetchKeys(names=["dev/model"], recipient=broker.hpke_key)
+    heir = lineage.name_heir(inside.dev.successor(), broker=broker.signing_key)
+    key = Key(KeyId(broker.fingerprint, "dev/model", 2), True, bytes(32))
+    body = says.RotateKey(name="dev/model", version=2, test=True, commitment=key.commitment)
+    rotation = statements.sign(inside.dev, body, **inside.terms())
+    context = statements.new_key_context(rotation)
+    wrapped = hpke.wrap(key.secret, to=broker.hpke_key, context=context)
+    inside.members._answer(
+        "RotateKey", broker_pb2.Request(statement=rotation, wrapped_secret=wrapped)
+    )
+    change = {
+        "owner.frozen": FREEZE,
+        "key.revoked": REVOKE,
+        "caller.retired": says.RotateIdentity(heir=heir),
+        "broker.changed": says.RevokeKey(name="dev/model", version=1),
+    }[rule]
+
+    def overtaken(*arguments):
+        inside.say(change)
+        return wrap_for(*arguments)
+
+    inside.say(fetch)
+    monkeypatch.setattr(inside.broker.keys, "wrap_for", overtaken)
+    with refused(rule, kind=keyvouch.KeyvouchError):
+        inside.say(fetch)
 
 
 def test_a_duplicate_in_a_batch_fails_alone(inside, box):

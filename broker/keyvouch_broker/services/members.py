@@ -10,7 +10,7 @@ from keyvouch_attest.framing import sha256
 from keyvouch_attest.holds import Hold
 from keyvouch_attest.keys import KEY_BYTES, Key, KeyId
 from keyvouch_attest.names import owner_of
-from keyvouch_attest.state import Members
+from keyvouch_attest.roster import Members
 from keyvouch_attest.statements import Authentic, new_key_context, reply_message
 from keyvouch_attest.tlog import merkle
 from keyvouch_broker import clock, token_keys
@@ -34,6 +34,7 @@ class MemberCalls:
     def __init__(self, broker: Broker, workers: Workers) -> None:
         self._broker, self._workers = broker, workers
         self._ledger, self._state = broker.ledger, broker.ledger.state
+        self._roster = self._state.roster
         self._rotating = threading.Lock()
 
     async def call(self, rpc: str, data: bytes) -> SignedReply:
@@ -73,6 +74,8 @@ class MemberCalls:
                 return self._command(said, challenge)
             case says.RaiseIntelEvaluation() | says.RevokeKey() | says.FreezeOwner():
                 return self._command(said, challenge)
+            case says.RotateIdentity() | says.RecoverIdentity():
+                return self._command(said, challenge)
             case says.Quarantine():
                 self._check_met(body)
                 return self._command(said, challenge)
@@ -93,13 +96,15 @@ class MemberCalls:
             case says.ListKeys():
                 return Reply(keys=self._list_keys(said.signer, body.after))
             case says.GetPolicy():
-                return Reply(policy=self._state.keys[body.name].policy_statement)
+                key = self._state.keys[body.name]
+                successions = self._roster.successions([key.owner])
+                return Reply(policy=key.policy_statement, successions=successions)
             case says.ListReleases():
                 return Reply(releases=releases.search(self._broker, body))
             case says.ReadEvidence():
                 return Reply(records=releases.read(self._broker, body))
             case says.ListMembers():
-                named, auditors = map(_members, (self._state.owners, self._state.auditors))
+                named, auditors = map(_members, (self._roster.owners, self._roster.auditors))
                 return Reply(members=Reply.Members(owners=named, auditors=auditors))
             case says.ReadEntries():
                 end = min(body.start + min(body.count, _PAGE), self._ledger.checkpoint.size)
@@ -141,13 +146,14 @@ class MemberCalls:
         key = Key(KeyId(identity.public.fingerprint, body.name, body.version), body.test, secret)
         if len(secret) != KEY_BYTES or not hmac.compare_digest(key.commitment, body.commitment):
             raise Denied([Reason("key.commitment", "the key is not the one that its owner signed")])
-        return self._broker.keys.key_row(body.name, body.version, body.test, said.signer, secret)
+        owner = self._roster.first(said.signer)
+        return self._broker.keys.key_row(body.name, body.version, body.test, owner, secret)
 
     def _fetch_keys(self, said: Authentic, challenge: Challenge) -> Grant:
         body, objects = said.statement.fetch_keys, Objects()
         keys = [self._state.keys[name] for name in body.names]
         statement = objects.add_message(said.signed)
-        wrapped = self._broker.keys.wrap_for(body.recipient, keys, statement)
+        wrapped = self._broker.keys.wrap_for(body.recipient, keys, self._roster, statement)
         outcome = objects.add_message(Outcome(keys=outcome_keys(keys, given=True)))
         access = Entry.Access(statement=statement, outcome=outcome, wrapped_keys=sha256(wrapped))
         entry = Entry(time_ms=clock.now_ms(), access=access)

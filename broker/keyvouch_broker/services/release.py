@@ -105,6 +105,7 @@ class Release:
         )
         if not appraisal.passed:
             return entry, LoggedDenial(for_job(appraisal.denials))
-        wrapped = self._broker.keys.wrap_for(intent.recipient, decision.keys, entry.intent)
+        roster = self._ledger.state.roster
+        wrapped = self._broker.keys.wrap_for(intent.recipient, decision.keys, roster, entry.intent)
         entry.wrapped_keys = sha256(wrapped)
         return entry, broker_pb2.Grant(wrapped_keys=wrapped, outcome=objects[entry.outcome])

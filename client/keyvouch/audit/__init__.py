@@ -1,6 +1,7 @@
 """The auditor's side: copy a broker's log into a folder, and check that folder offline."""
 
 from keyvouch.audit.exporter import Exported, export
+from keyvouch.audit.releases import Release, releases_to
 from keyvouch.audit.verifier import Summary, verify
 
-__all__ = ["Exported", "Summary", "export", "verify"]
+__all__ = ["Exported", "Release", "Summary", "export", "releases_to", "verify"]

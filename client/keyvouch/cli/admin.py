@@ -43,6 +43,8 @@ def owner(
     with connect(profile, identity) as operator:
         operator.admit_owner(name, admitted)
     say(f"Admitted owner {name}, {admitted.fingerprint}")
+    if not admitted.recovery:
+        say("This identity has no recovery key: if it is lost, nobody can restore it.")
 
 
 @app.command()

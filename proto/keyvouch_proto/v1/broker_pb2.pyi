@@ -37,6 +37,8 @@ class _CallerEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Caller.ValueTy
     CALLER_OWNER: _Caller.ValueType  # 3
     CALLER_OPERATOR: _Caller.ValueType  # 4
     CALLER_AUDITOR: _Caller.ValueType  # 5
+    CALLER_RECOVERY: _Caller.ValueType  # 6
+    """an owner's recovery key"""
 
 class Caller(_Caller, metaclass=_CallerEnumTypeWrapper):
     """Who may make a call. The broker does not start if an RPC declares nobody."""
@@ -47,6 +49,8 @@ CALLER_ATTESTED_JOB: Caller.ValueType  # 2
 CALLER_OWNER: Caller.ValueType  # 3
 CALLER_OPERATOR: Caller.ValueType  # 4
 CALLER_AUDITOR: Caller.ValueType  # 5
+CALLER_RECOVERY: Caller.ValueType  # 6
+"""an owner's recovery key"""
 Global___Caller: _TypeAlias = Caller  # noqa: Y015
 
 @_typing.final
@@ -220,16 +224,22 @@ class KeyBundle(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     KEYS_FIELD_NUMBER: _builtins.int
+    SUCCESSIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeyBundle.Key]: ...
+    @_builtins.property
+    def successions(self) -> _containers.RepeatedCompositeFieldContainer[_statements_pb2.Succession]:
+        """of those owners that have changed their identity"""
+
     def __init__(
         self,
         *,
         keys: _abc.Iterable[Global___KeyBundle.Key] | None = ...,
+        successions: _abc.Iterable[_statements_pb2.Succession] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "successions", b"successions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -637,6 +647,7 @@ class Reply(_message.Message):
 
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     CONSISTENCY_FIELD_NUMBER: _builtins.int
+    SUCCESSIONS_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
     GRANT_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
@@ -652,6 +663,10 @@ class Reply(_message.Message):
     checkpoint: _builtins.str
     @_builtins.property
     def consistency(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def successions(self) -> _containers.RepeatedCompositeFieldContainer[_statements_pb2.Succession]:
+        """with a policy, as in KeyBundle"""
+
     @_builtins.property
     def receipt(self) -> _log_pb2.Receipt: ...
     @_builtins.property
@@ -683,6 +698,7 @@ class Reply(_message.Message):
         *,
         checkpoint: _builtins.str = ...,
         consistency: _abc.Iterable[_builtins.bytes] | None = ...,
+        successions: _abc.Iterable[_statements_pb2.Succession] | None = ...,
         receipt: _log_pb2.Receipt | None = ...,
         grant: Global___Grant | None = ...,
         keys: Global___Reply.Keys | None = ...,
@@ -698,7 +714,7 @@ class Reply(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["collateral", b"collateral", "entries", b"entries", "grant", b"grant", "holds", b"holds", "imported", b"imported", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "records", b"records", "releases", b"releases", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "collateral", b"collateral", "consistency", b"consistency", "entries", b"entries", "grant", b"grant", "holds", b"holds", "imported", b"imported", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "records", b"records", "releases", b"releases", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "collateral", b"collateral", "consistency", b"consistency", "entries", b"entries", "grant", b"grant", "holds", b"holds", "imported", b"imported", "keys", b"keys", "members", b"members", "objects", b"objects", "policy", b"policy", "receipt", b"receipt", "records", b"records", "releases", b"releases", "result", b"result", "successions", b"successions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["receipt", "grant", "keys", "policy", "members", "entries", "objects", "collateral", "imported", "releases", "records", "holds"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015

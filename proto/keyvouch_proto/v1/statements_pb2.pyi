@@ -66,6 +66,8 @@ class Statement(_message.Message):
     REVOKE_KEY_FIELD_NUMBER: _builtins.int
     FREEZE_OWNER_FIELD_NUMBER: _builtins.int
     QUARANTINE_FIELD_NUMBER: _builtins.int
+    ROTATE_IDENTITY_FIELD_NUMBER: _builtins.int
+    RECOVER_IDENTITY_FIELD_NUMBER: _builtins.int
     LIST_KEYS_FIELD_NUMBER: _builtins.int
     GET_POLICY_FIELD_NUMBER: _builtins.int
     READ_ENTRIES_FIELD_NUMBER: _builtins.int
@@ -101,6 +103,10 @@ class Statement(_message.Message):
     def freeze_owner(self) -> Global___FreezeOwner: ...
     @_builtins.property
     def quarantine(self) -> Global___Quarantine: ...
+    @_builtins.property
+    def rotate_identity(self) -> Global___RotateIdentity: ...
+    @_builtins.property
+    def recover_identity(self) -> Global___RecoverIdentity: ...
     @_builtins.property
     def list_keys(self) -> Global___ListKeys:
         """These change nothing and are not logged."""
@@ -141,6 +147,8 @@ class Statement(_message.Message):
         revoke_key: Global___RevokeKey | None = ...,
         freeze_owner: Global___FreezeOwner | None = ...,
         quarantine: Global___Quarantine | None = ...,
+        rotate_identity: Global___RotateIdentity | None = ...,
+        recover_identity: Global___RecoverIdentity | None = ...,
         list_keys: Global___ListKeys | None = ...,
         get_policy: Global___GetPolicy | None = ...,
         read_entries: Global___ReadEntries | None = ...,
@@ -152,11 +160,11 @@ class Statement(_message.Message):
         list_holds: Global___ListHolds | None = ...,
         import_collateral: Global___ImportCollateral | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "freeze_owner", b"freeze_owner", "get_policy", b"get_policy", "import_collateral", b"import_collateral", "list_holds", b"list_holds", "list_keys", b"list_keys", "list_members", b"list_members", "list_releases", b"list_releases", "quarantine", b"quarantine", "raise_intel_evaluation", b"raise_intel_evaluation", "read_collateral", b"read_collateral", "read_entries", b"read_entries", "read_evidence", b"read_evidence", "read_objects", b"read_objects", "revoke_key", b"revoke_key", "rotate_key", b"rotate_key", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "freeze_owner", b"freeze_owner", "get_policy", b"get_policy", "import_collateral", b"import_collateral", "list_holds", b"list_holds", "list_keys", b"list_keys", "list_members", b"list_members", "list_releases", b"list_releases", "quarantine", b"quarantine", "raise_intel_evaluation", b"raise_intel_evaluation", "read_collateral", b"read_collateral", "read_entries", b"read_entries", "read_evidence", b"read_evidence", "read_objects", b"read_objects", "recover_identity", b"recover_identity", "revoke_key", b"revoke_key", "rotate_identity", b"rotate_identity", "rotate_key", b"rotate_key", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "broker", b"broker", "challenge", b"challenge", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "freeze_owner", b"freeze_owner", "get_policy", b"get_policy", "import_collateral", b"import_collateral", "list_holds", b"list_holds", "list_keys", b"list_keys", "list_members", b"list_members", "list_releases", b"list_releases", "quarantine", b"quarantine", "raise_intel_evaluation", b"raise_intel_evaluation", "read_collateral", b"read_collateral", "read_entries", b"read_entries", "read_evidence", b"read_evidence", "read_objects", b"read_objects", "revoke_key", b"revoke_key", "rotate_key", b"rotate_key", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit_auditor", b"admit_auditor", "admit_owner", b"admit_owner", "body", b"body", "broker", b"broker", "challenge", b"challenge", "create_key", b"create_key", "fetch_keys", b"fetch_keys", "freeze_owner", b"freeze_owner", "get_policy", b"get_policy", "import_collateral", b"import_collateral", "list_holds", b"list_holds", "list_keys", b"list_keys", "list_members", b"list_members", "list_releases", b"list_releases", "quarantine", b"quarantine", "raise_intel_evaluation", b"raise_intel_evaluation", "read_collateral", b"read_collateral", "read_entries", b"read_entries", "read_evidence", b"read_evidence", "read_objects", b"read_objects", "recover_identity", b"recover_identity", "revoke_key", b"revoke_key", "rotate_identity", b"rotate_identity", "rotate_key", b"rotate_key", "rotate_token_key", b"rotate_token_key", "set_policy", b"set_policy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["admit_owner", "admit_auditor", "create_key", "set_policy", "fetch_keys", "rotate_token_key", "raise_intel_evaluation", "rotate_key", "revoke_key", "freeze_owner", "quarantine", "list_keys", "get_policy", "read_entries", "read_objects", "list_members", "read_collateral", "list_releases", "read_evidence", "list_holds", "import_collateral"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["admit_owner", "admit_auditor", "create_key", "set_policy", "fetch_keys", "rotate_token_key", "raise_intel_evaluation", "rotate_key", "revoke_key", "freeze_owner", "quarantine", "rotate_identity", "recover_identity", "list_keys", "get_policy", "read_entries", "read_objects", "list_members", "read_collateral", "list_releases", "read_evidence", "list_holds", "import_collateral"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -292,6 +300,106 @@ class RevokeKey(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_extent) -> _WhichOneofReturnType_extent | None: ...
 
 Global___RevokeKey: _TypeAlias = RevokeKey  # noqa: Y015
+
+@_typing.final
+class Heir(_message.Message):
+    """An owner's next identity."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OWNER_FIELD_NUMBER: _builtins.int
+    SIGNING_KEY_FIELD_NUMBER: _builtins.int
+    ACCEPTANCE_FIELD_NUMBER: _builtins.int
+    owner: _builtins.str
+    """its first fingerprint"""
+    signing_key: _builtins.bytes
+    acceptance: _builtins.bytes
+    """by that key, over the frame ("heir", broker, owner, signing_key)"""
+    def __init__(
+        self,
+        *,
+        owner: _builtins.str = ...,
+        signing_key: _builtins.bytes = ...,
+        acceptance: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "owner", b"owner", "signing_key", b"signing_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Heir: _TypeAlias = Heir  # noqa: Y015
+
+@_typing.final
+class RotateIdentity(_message.Message):
+    """Signed by the owner's present identity."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEIR_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def heir(self) -> Global___Heir: ...
+    def __init__(
+        self,
+        *,
+        heir: Global___Heir | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heir", b"heir"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heir", b"heir"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RotateIdentity: _TypeAlias = RotateIdentity  # noqa: Y015
+
+@_typing.final
+class RecoverIdentity(_message.Message):
+    """Signed by the recovery key that the owner's first identity names."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEIR_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def heir(self) -> Global___Heir: ...
+    def __init__(
+        self,
+        *,
+        heir: Global___Heir | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heir", b"heir"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heir", b"heir"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecoverIdentity: _TypeAlias = RecoverIdentity  # noqa: Y015
+
+@_typing.final
+class Succession(_message.Message):
+    """Shows which identities have spoken for an owner."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_IDENTITY_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    first_identity: _builtins.bytes
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___SignedStatement]:
+        """each a RotateIdentity or RecoverIdentity, in order"""
+
+    def __init__(
+        self,
+        *,
+        first_identity: _builtins.bytes = ...,
+        steps: _abc.Iterable[Global___SignedStatement] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_identity", b"first_identity", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Succession: _TypeAlias = Succession  # noqa: Y015
 
 @_typing.final
 class FreezeOwner(_message.Message):
