@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, ClassVar
 
 from keyvouch_attest.errors import Reason, ReasonedError
 from keyvouch_attest.wants import Needs
@@ -63,6 +63,8 @@ class Trust:
 @dataclass(frozen=True, kw_only=True)
 class Verified(ABC):
     """A part that its vendor signed. Only verifiers build one; it may still be unacceptable."""
+
+    kind: ClassVar[str] = ""  # of its part, and so of its platform
 
     identity: str  # lasting hardware id in hex; empty if masked, or if nothing certifies it
     nonce: bytes  # all the signed bytes that the guest chose

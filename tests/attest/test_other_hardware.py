@@ -43,8 +43,7 @@ def abacus():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(PACKAGE))
         patch.syspath_prepend(PACKAGE)
-        for table in ("_by_kind", "_by_result"):
-            patch.setattr(platforms, table, dict(getattr(platforms, table)))
+        patch.setattr(platforms, "_by_kind", dict(platforms._by_kind))
         platforms._installed.cache_clear()
         yield importlib.import_module("abacus")
     platforms._installed.cache_clear()

@@ -61,10 +61,12 @@ class VerifiedAzure(Verified, Generic[H]):
 
 
 class VerifiedAzureSnp(VerifiedAzure["VerifiedSnp"]):
-    pass
+    kind = "azure-snp"
 
 
 class VerifiedAzureTdx(VerifiedAzure["VerifiedTdx"]):
+    kind = "azure-tdx"
+
     def claims(self) -> dict[str, Any]:
         claims = super().claims()
         rtmrs = [claims.pop(f"rtmr{number}") for number in range(4)]

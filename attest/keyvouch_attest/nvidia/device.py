@@ -11,7 +11,7 @@ from keyvouch_attest.framing import sha256
 from keyvouch_attest.nvidia.ocsp import Subject, subjects
 from keyvouch_attest.pki.cache import FLEET, Cache
 from keyvouch_attest.pki.certificates import Certificate, Role, Validity
-from keyvouch_attest.pki.der import split
+from keyvouch_attest.pki.der import items_in, members, split
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import parsing, refusal
 
@@ -99,8 +99,6 @@ class _Fwid:
 
 def _fwid(leaf: Certificate) -> bytes:
     if tcb_info := leaf.vendor_extensions.get(_DICE_TCB_INFO):
-        fields = asn1.decode_der(list[asn1.TLV], tcb_info)
-        (fwids,) = (field for field in fields if field.tag_bytes == b"\xa6")
-        return asn1.decode_der(list[_Fwid], b"\x30" + asn1.encode_der(fwids)[1:])[0].digest
-    fields = asn1.decode_der(list[asn1.TLV], leaf.vendor_extensions[_COMPOSITE_DEVICE_ID])
-    return fields[2].parse(_Fwid).digest
+        (fwids,) = (field for field in members(tcb_info) if field.tag_bytes == b"\xa6")
+        return items_in(bytes(fwids.data))[0].parse(_Fwid).digest
+    return members(leaf.vendor_extensions[_COMPOSITE_DEVICE_ID])[2].parse(_Fwid).digest

@@ -18,6 +18,8 @@ from keyvouch_attest.pki.refusals import refusal
 
 @dataclass(frozen=True, kw_only=True)
 class VerifiedNvidia(Verified):
+    kind = "nvidia"
+
     is_switch: bool
     architecture: str  # "HOPPER", "BLACKWELL" or "LS10"
     driver_version: str | None

@@ -9,17 +9,19 @@ from datetime import datetime
 from typing import Self, TypeVar
 
 from cryptography import x509
-from cryptography.x509.oid import ExtendedKeyUsageOID, ExtensionOID, NameOID
+from cryptography.hazmat import asn1
+from cryptography.x509.oid import ExtendedKeyUsageOID, ExtensionOID
 
 from keyvouch_attest.framing import digest, sha256
 from keyvouch_attest.pki.cache import SHARED, Cache
-from keyvouch_attest.pki.der import Signed
+from keyvouch_attest.pki.der import Signed, sequence_of
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import clipped, parsing, refusal
 
 E = TypeVar("E", bound=x509.ExtensionType)
 
 _VERSION, _SERIAL, _ISSUER, _SUBJECT, _KEY = 0, 1, 3, 5, 6  # places in a TBSCertificate
+_COMMON_NAME = b"\x55\x04\x03"
 _UNDERSTOOD = {
     ExtensionOID.BASIC_CONSTRAINTS,
     ExtensionOID.KEY_USAGE,
@@ -156,7 +158,7 @@ class Role:
             root=root,
             id=digest("certified-key", root, signed.field(_SUBJECT), signed.field(_KEY)).hex(),
             content=sha256(signed.content),
-            name=clipped(parsed.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[0].value),
+            name=clipped(_common_name(signed.field(_SUBJECT))),
             serial=int.from_bytes(signed.fields[_SERIAL].data, signed=True),
             subject=signed.field(_SUBJECT),
             key=signed.field(_KEY),
@@ -183,6 +185,26 @@ def name_and_key(der: bytes) -> tuple[bytes, bytes]:
 def is_self_issued(der: bytes) -> bool:
     signed = Signed(der)
     return signed.field(_ISSUER) == signed.field(_SUBJECT)
+
+
+@asn1.sequence
+class _Attribute:
+    kind: asn1.TLV
+    value: asn1.TLV
+
+
+@asn1.sequence
+class _Name:
+    parts: list[asn1.SetOf[_Attribute]]
+
+
+def _common_name(name: bytes) -> str:
+    """The library's own `Name` takes as long to build as all the rest of a certificate."""
+    for part in asn1.decode_der(_Name, sequence_of(name)).parts:
+        for attribute in part.as_list():
+            if attribute.kind.data == _COMMON_NAME:
+                return str(attribute.value.data, "utf-8")
+    raise ValueError("no common name")
 
 
 def _find(extensions: Iterable[x509.Extension[x509.ExtensionType]], kind: type[E]) -> E | None:

@@ -31,7 +31,7 @@ def verify_crl(body: bytes, issuer: Certificate, rule: str) -> Crl:
     key = issuer.content + sha256(body)
     if known := _lists.get(key):
         return known
-    with parsing(rule, "the CRL"):
+    with parsing(rule, f"the CRL of {issuer.name}"):
         (der,) = split(body)
         signed = Signed(der)
         if not (issuer.signs_crls and signed.is_signed_by(issuer.key)):

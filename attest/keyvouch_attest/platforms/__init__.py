@@ -35,7 +35,6 @@ __all__ = [
 _GROUP = "keyvouch.platforms"
 
 _by_kind = {platform.kind: platform for platform in BUILT_IN}
-_by_result = {platform.result: platform for platform in BUILT_IN}
 
 
 def find_platform(kind: str) -> Platform[Any] | None:
@@ -52,19 +51,22 @@ def all_platforms() -> list[Platform[Any]]:
 
 
 def platform_of(part: Verified) -> Platform[Any]:
-    name = type(part).__name__
-    if name not in _by_result:
-        raise InputError(f"no platform declares {name} as its result")
-    return _by_result[name]
+    platform = find_platform(part.kind)
+    if platform is None:
+        raise InputError(f"{type(part).__name__} does not state the kind of its platform")
+    return platform
 
 
 def by_accelerator(devices: Iterable[Verified]) -> dict[Accelerator[Any], list[Verified]]:
-    groups: dict[Accelerator[Any], list[Verified]] = {}
+    by_kind: dict[str, list[Verified]] = {}
     for device in devices:
-        platform = platform_of(device)
+        by_kind.setdefault(device.kind, []).append(device)
+    groups: dict[Accelerator[Any], list[Verified]] = {}
+    for alike in by_kind.values():
+        platform = platform_of(alike[0])
         if not isinstance(platform, Accelerator):
             raise InputError(f"{platform.kind} evidence is not a device's")
-        groups.setdefault(platform, []).append(device)
+        groups[platform] = alike
     return groups
 
 
@@ -83,6 +85,4 @@ def _load(entry: "EntryPoint") -> Platform[Any]:
         raise InputError(f"{source} cannot be loaded: {error!r}") from error
     if not isinstance(platform, CpuPlatform | Accelerator) or platform.kind != entry.name:
         raise InputError(f"{source} is not a CpuPlatform or Accelerator of that kind")
-    if _by_result.setdefault(platform.result, platform) is not platform:
-        raise InputError(f"{source} names its result as another platform does: {platform.result}")
     return platform

@@ -48,7 +48,7 @@ _VTPM_FILES = {
 
 
 class _Snp(CpuPlatform["VerifiedSnp"]):
-    kind, result = "snp", "VerifiedSnp"
+    kind = "snp"
     layout = Layout(_AMD_FILES, ("vcek.der", "vlek.der", "auxblob.bin"), telltale_size=1184)
     waivable = ("snp.debug",)
 
@@ -72,7 +72,7 @@ class _Snp(CpuPlatform["VerifiedSnp"]):
 
 
 class _Tdx(CpuPlatform["VerifiedTdx"]):
-    kind, result = "tdx", "VerifiedTdx"
+    kind = "tdx"
     layout = Layout({**_INTEL_FILES, tdx.CCEL_FILE: 2 * MIB}, (tdx.QUOTE_FILE,), tdx.QUOTE_FILE)
     waivable = ("tdx.debug", "tdx.profiling", "tdx.migratable", "tdx.sept_ve")
 
@@ -97,7 +97,7 @@ class _Tdx(CpuPlatform["VerifiedTdx"]):
 
 
 class _AzureSnp(CpuPlatform["VerifiedAzureSnp"]):
-    kind, result = "azure-snp", "VerifiedAzureSnp"
+    kind = "azure-snp"
     layout = Layout({**_AMD_FILES, **_VTPM_FILES}, (azure.HCL_REPORT_FILE,), azure.TPM_QUOTE_FILE)
 
     def verify(self, part: Part, trust: Trust, inquiry: "Inquiry") -> "VerifiedAzureSnp":
@@ -115,7 +115,7 @@ class _AzureSnp(CpuPlatform["VerifiedAzureSnp"]):
 
 
 class _AzureTdx(CpuPlatform["VerifiedAzureTdx"]):
-    kind, result = "azure-tdx", "VerifiedAzureTdx"
+    kind = "azure-tdx"
     layout = Layout(
         {**_INTEL_FILES, **_VTPM_FILES, azure.TD_QUOTE_FILE: 64 * KIB},
         (azure.TD_QUOTE_FILE, *_INTEL_FILES),
@@ -144,7 +144,7 @@ def _vtpm_warnings(part: "VerifiedAzure[Any]") -> Iterator[Reason]:
 
 
 class _Nvidia(Accelerator["VerifiedNvidia"]):
-    kind, result = "nvidia", "VerifiedNvidia"
+    kind = "nvidia"
     layout = Layout(
         {
             "chain.pem": 32 * KIB,

@@ -44,9 +44,8 @@ class DeviceRules(Protocol[V_contra]):
 
 
 class Platform(ABC, Generic[V]):
-    kind: str  # of its parts
+    kind: str  # of its parts, and of the class V
     layout: Layout
-    result: str  # the name of the class V, by which a result is known without importing it
     waivable: tuple[str, ...] = ()  # the rules that a policy's waiver may name
 
     @abstractmethod

@@ -13,8 +13,8 @@ from keyvouch_attest.sim.models import CPUS
 from keyvouch_attest.sim.pki import Certificate, Party, Window, encode, explicit, sequence
 from keyvouch_attest.sim.spec import Condition, SnpSpec
 from keyvouch_attest.sim.vault import Vault
-from keyvouch_attest.snp.brought import _ENTRY
-from keyvouch_attest.snp.chain import _ARC, _TCB_ARCS
+from keyvouch_attest.snp.brought import TABLE_ENTRY
+from keyvouch_attest.snp.chain import AMD_ARC, TCB_ARCS
 
 CRLS = pki.Schedule(every=timedelta(days=30), lasts=timedelta(days=43))
 LEAVES = {
@@ -122,7 +122,7 @@ def _authorities(
 def _leaf(vault: Vault, cpu: SnpSpec, issuer: Party, now: datetime) -> Certificate:
     tcb = cpu.certified_tcb or cpu.reported_tcb
     reserved = range(5 if "fmc" in tcb else 4, 8)
-    levels = {_TCB_ARCS[part]: level for part, level in tcb.items()} | dict.fromkeys(reserved, 0)
+    levels = {TCB_ARCS[part]: level for part, level in tcb.items()} | dict.fromkeys(reserved, 0)
     is_vcek = cpu.signing_key == "vcek"
     product = CPUS[cpu.product].certified_name if is_vcek else cpu.product
     values = {"1": encode(int("fmc" in tcb)), "2": pki.tagged(0x16, product.encode())}
@@ -132,7 +132,7 @@ def _leaf(vault: Vault, cpu: SnpSpec, issuer: Party, now: datetime) -> Certifica
     else:
         values["5"] = pki.tagged(0x16, PROVIDER.encode())
     subject = pki.ec_party(_name(f"SEV-{cpu.signing_key.upper()}"), signing_key(vault, cpu))
-    extensions = [pki.raw_extension(f"{_ARC}.{arc}", value) for arc, value in values.items()]
+    extensions = [pki.raw_extension(f"{AMD_ARC}.{arc}", value) for arc, value in values.items()]
     window = LEAVES[cpu.signing_key].at(now)
     return pki.certify(subject, issuer, 0, extensions, window.lapsed() if cpu.expired else window)
 
@@ -148,8 +148,8 @@ def _crl(issuers: _Authorities, condition: Condition, window: Window) -> bytes:
 def _certificate_table(entries: dict[str, Certificate]) -> bytes:
     header, bodies = b"", b""
     for role, certificate in entries.items():
-        offset = _ENTRY.size * (len(entries) + 1) + len(bodies)
+        offset = TABLE_ENTRY.size * (len(entries) + 1) + len(bodies)
         body = pki.pem(certificate)
-        header += _ENTRY.pack(uuid.UUID(_GUIDS[role]).bytes, offset, len(body))
+        header += TABLE_ENTRY.pack(uuid.UUID(_GUIDS[role]).bytes, offset, len(body))
         bodies += body
-    return header + bytes(_ENTRY.size) + bodies
+    return header + bytes(TABLE_ENTRY.size) + bodies

@@ -7,7 +7,7 @@ from uuid import UUID
 
 from keyvouch_attest.pki.refusals import refusal
 
-_ENTRY = struct.Struct("<16sII")
+TABLE_ENTRY = struct.Struct("<16sII")
 _MOST_ENTRIES = 16
 _FILE_BY_GUID = {
     UUID("63da758d-e664-4564-adc5-f4b93be8accd").bytes: "vcek.der",
@@ -42,8 +42,10 @@ def _table(blob: bytes) -> Iterator[tuple[str, bytes]]:
     """Each known entry, under the name that it would have as a file. The table may be empty."""
     if not blob:
         return
-    for start in range(0, min(len(blob) // _ENTRY.size, _MOST_ENTRIES) * _ENTRY.size, _ENTRY.size):
-        guid, offset, size = _ENTRY.unpack_from(blob, start)
+    for start in range(
+        0, min(len(blob) // TABLE_ENTRY.size, _MOST_ENTRIES) * TABLE_ENTRY.size, TABLE_ENTRY.size
+    ):
+        guid, offset, size = TABLE_ENTRY.unpack_from(blob, start)
         if not any(guid):
             return
         if offset + size > len(blob):

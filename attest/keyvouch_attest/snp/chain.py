@@ -16,9 +16,9 @@ from keyvouch_attest.snp.products import PRODUCTS, Product
 
 ROLE = Role("snp.", "AMD's certificate chain", pinned={product.root for product in PRODUCTS})
 
-_ARC = "1.3.6.1.4.1.3704.1"
-_PRODUCT, _HARDWARE_ID, _CSP_ID = f"{_ARC}.2", f"{_ARC}.4", f"{_ARC}.5"
-_TCB_ARCS = {"bootloader": 1, "tee": 2, "snp": 3, "microcode": 8, "fmc": 9}
+AMD_ARC = "1.3.6.1.4.1.3704.1"
+_PRODUCT, _HARDWARE_ID, _CSP_ID = f"{AMD_ARC}.2", f"{AMD_ARC}.4", f"{AMD_ARC}.5"
+TCB_ARCS = {"bootloader": 1, "tee": 2, "snp": 3, "microcode": 8, "fmc": 9}
 _CHIP_ID_BYTES = 64
 _MOST_AUTHORITIES = 4
 
@@ -111,7 +111,7 @@ def _describe(chain: Sequence[Certificate], product: Product) -> Leaf:
         key=leaf.key,
         validity=Validity.common(chain),
         tcb={
-            name: asn1.decode_der(int, extensions[f"{_ARC}.3.{_TCB_ARCS[name]}"])
+            name: asn1.decode_der(int, extensions[f"{AMD_ARC}.3.{TCB_ARCS[name]}"])
             for name in product.tcb_layout
         },
         chip_id=_chip_id(extensions[_HARDWARE_ID]) if kind == "vcek" else None,

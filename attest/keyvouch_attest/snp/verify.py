@@ -21,6 +21,8 @@ _CRL_RULE = "snp.crl_signature"
 
 @dataclass(frozen=True, kw_only=True)
 class VerifiedSnp(Verified):
+    kind = "snp"
+
     product: str  # "Milan", "Genoa" or "Turin"
     signing_key: str  # "vcek" or "vlek"
     csp_id: str | None  # the cloud provider that a VLEK was issued to

@@ -8,16 +8,15 @@ from cryptography.hazmat import asn1
 
 from keyvouch_attest.framing import sha256
 from keyvouch_attest.pki.cache import FLEET, SHARED, Cache
-from keyvouch_attest.pki.certificates import Certificate, Validity, is_self_issued
-from keyvouch_attest.pki.der import split
+from keyvouch_attest.pki.certificates import Certificate, Role, Validity, is_self_issued
+from keyvouch_attest.pki.der import sequence_of, split
 from keyvouch_attest.pki.inquiry import Inquiry
-from keyvouch_attest.pki.p256 import P256Role
 from keyvouch_attest.pki.refusals import parsing, refusal
 from keyvouch_attest.tdx import layout
 
 INTEL_ROOT = "a0af031289f5d5d4132f9186068a7fc13628633ba235777472e29b6b6c67a49e"
-PCK_ROLE = P256Role("tdx.", "the quote's PCK chain", pinned={INTEL_ROOT})
-SIGNER_ROLE = P256Role("tdx.signer_", "the TCB signing chain", pinned={INTEL_ROOT})
+PCK_ROLE = Role("tdx.", "the quote's PCK chain", pinned={INTEL_ROOT})
+SIGNER_ROLE = Role("tdx.signer_", "the TCB signing chain", pinned={INTEL_ROOT})
 
 _ONLY_PEM = re.compile(rb"(-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----[\r\n]*)+\0*")
 
@@ -42,6 +41,11 @@ class Pck:
 class _Entry:
     oid: x509.ObjectIdentifier
     value: asn1.TLV
+
+
+@asn1.sequence
+class _Entries:
+    entries: list[_Entry]
 
 
 _platforms: Cache[Pck] = Cache(FLEET)
@@ -105,4 +109,5 @@ def _describe(leaf: Certificate, ca: Certificate, root: Certificate) -> Pck:
 
 
 def _entries(der: bytes) -> dict[str, asn1.TLV]:
-    return {each.oid.dotted_string: each.value for each in asn1.decode_der(list[_Entry], der)}
+    entries = asn1.decode_der(_Entries, sequence_of(der)).entries
+    return {each.oid.dotted_string: each.value for each in entries}

@@ -9,9 +9,8 @@ from typing import NamedTuple, TypeVar
 from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import Collateral, NotGenuine
 from keyvouch_attest.pki.certificates import Certificate
-from keyvouch_attest.pki.crl import Crl
+from keyvouch_attest.pki.crl import Crl, verify_crl
 from keyvouch_attest.pki.inquiry import Inquiry
-from keyvouch_attest.pki.p256 import verify_crl
 from keyvouch_attest.pki.refusals import refusal
 from keyvouch_attest.pki.revocation import Status, Word, revocation, weigh
 from keyvouch_attest.tdx import layout, slots, tcb

@@ -1,6 +1,5 @@
 """Intel's signed JSON: the TCB info of a family of platforms, and the QE identity."""
 
-import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -128,7 +127,7 @@ def verify_document(kind: type[D], body: bytes, signer: Certificate) -> D:
             expires_at=parse_moment(table["nextUpdate"]),
             evaluation=_number(table["tcbEvaluationDataNumber"]),
             levels=_levels(table["tcbLevels"]),
-            revokes=REVOKED in json.dumps(table),
+            revokes=REVOKED.encode() in signed or b"\\" in signed,  # an escape could spell it
             **kind.own_fields(table),
         )
     _documents.put(key, sha256(signed), document)

@@ -8,8 +8,8 @@ from functools import partial
 from keyvouch_attest.evidence import Collateral, NotGenuine
 from keyvouch_attest.layouts import KIB
 from keyvouch_attest.pki.certificates import Certificate
+from keyvouch_attest.pki.crl import verify_crl
 from keyvouch_attest.pki.inquiry import Inquiry
-from keyvouch_attest.pki.p256 import verify_crl
 from keyvouch_attest.pki.refusals import refusal
 from keyvouch_attest.pki.revocation import Status, Word, weigh
 from keyvouch_attest.tdx import layout, slots, wants

@@ -31,6 +31,8 @@ _UNSAFE = (
 
 @dataclass(frozen=True, kw_only=True)
 class VerifiedTdx(Verified):
+    kind = "tdx"
+
     quote: Quote = field(repr=False)
     pck: Pck = field(repr=False)
     # Both are None without current TCB info and QE identity, which `unchecked` then says.

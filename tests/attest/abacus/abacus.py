@@ -25,6 +25,8 @@ def report(nonce, serial, firmware):
 
 @dataclass(frozen=True, kw_only=True)
 class VerifiedAbacus(Verified):
+    kind = "abacus"
+
     firmware: int
 
     def claims(self):
@@ -49,7 +51,7 @@ class AbacusRules(Document):
 
 
 class Abacus(Accelerator):
-    kind, result = "abacus", "VerifiedAbacus"
+    kind = "abacus"
     layout = Layout({}, telltales=("abacus.bin",), report_file="abacus.bin")
     waivable = ("abacus.firmware",)
 
