@@ -4,7 +4,6 @@ from itertools import permutations
 import pytest
 
 from keyvouch_attest.evidence import Trust
-from keyvouch_attest.framing import sha256
 from keyvouch_attest.pki.cache import Cache
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.revocation import Status, Word, weigh
@@ -57,8 +56,3 @@ def test_encodings_of_one_item_displace_only_each_other():
     assert sum(cache.get(bytes([number])) is not None for number in range(100)) == 4
     cache.put(b"third", b"content 3", "new")
     assert (cache.get(b"neighbour"), cache.get(b"third")) == (None, "new")
-
-
-def test_bodies_that_look_alike_keep_their_own_digests():
-    inquiry, bodies = Inquiry(Trust(NOW)), [bytes(999) + b"a", bytes(999) + b"b"] * 2
-    assert list(map(inquiry.digest, bodies)) == list(map(sha256, bodies))

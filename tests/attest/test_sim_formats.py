@@ -107,7 +107,7 @@ def test_device_report_and_chain(machine, case, settings):
         report = parse_report(files["report.bin"])
         leaf = x509.load_pem_x509_certificates(files["chain.pem"])[0]
         fields = [(field, len(value)) for field, value in report.fields.items()]
-        return list(report.measurements), fields, len(report.signed), vendor_sizes(leaf)
+        return list(report.measurements()), fields, len(report.signed), vendor_sizes(leaf)
 
     ours, theirs = gpu_files(machine.changed(**settings)), real(f"nvidia/{case}")
     assert layout(ours) == layout(theirs)

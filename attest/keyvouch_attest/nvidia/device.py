@@ -37,7 +37,8 @@ class Device:
     pdi: str
     ueid: int
     fwid: bytes
-    subjects: tuple[Subject, ...]
+    subjects: tuple[Subject, ...]  # its own certificate, then its CAs
+    authorities: str  # digest of what was signed in its CAs and root
 
 
 _devices: Cache[Device] = Cache(FLEET)
@@ -88,6 +89,7 @@ def _describe(chain: list[Certificate]) -> Device:
         ueid=leaf.serial,
         fwid=fwid,
         subjects=subjects(chain[1:]),
+        authorities=sys.intern(sha256(b"".join(each.content for each in chain[2:])).hex()),
     )
 
 

@@ -50,7 +50,8 @@ def _of_switch(report: Report) -> Firmware:
 def _of_gpu(report: Report, device: Device) -> Firmware:
     driver, vbios = report.text(Field.DRIVER_VERSION), report.gpu_vbios_version()
     board = "_".join(map(report.text, _BOARD)).upper()
-    chip = report.text(Field.CHIP_NAME).upper() if Field.CHIP_NAME in report.fields else None
+    named = any(report.fields.get(Field.CHIP_NAME, b""))
+    chip = report.text(Field.CHIP_NAME).upper() if named else None
     hopper = device.architecture == "HOPPER"
     driver_line = "NV_GPU_DRIVER_GH100" if hopper else f"NV_GPU_CC_DRIVER_{chip or 'GB100'}"
     links = report.pdis(Field.SWITCH_PDIS)

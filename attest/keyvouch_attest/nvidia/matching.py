@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import Collateral, NotGenuine
@@ -13,7 +13,7 @@ from keyvouch_attest.nvidia.rim import RIM, RIM_ROOT, Rim, rim_slot, verify_rim
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.wants import Want
 
-_FILES = {"driver": "driver-rim.xml", "VBIOS": "vbios-rim.xml"}
+RIM_FILES = {"driver": "driver-rim.xml", "VBIOS": "vbios-rim.xml"}
 _MISMATCH = "nvidia.rim_mismatch"
 _NVDEC0_INDEX, _NVDEC0_DISABLED = 35, b"\x55"
 
@@ -61,7 +61,9 @@ class Shelf:
     ) -> None:
         self._inquiry = inquiry
         brought = {
-            label: _brought(files[name], inquiry) for label, name in _FILES.items() if name in files
+            label: _brought(files[name], inquiry)
+            for label, name in RIM_FILES.items()
+            if name in files
         }
         # What a simulator has signed must not turn a real device's result into a simulated one.
         simulators = inquiry.simulator_roots if simulated else frozenset()
@@ -78,29 +80,9 @@ class Shelf:
         subjects = [subject for rim in rims for subject in rim.subjects]
         self.all_brought = all(wanted.label in brought for wanted in self._choices)
         self.issuers = {subject.issuer.id: subject.issuer for subject in subjects}
-        self._slots = {subject.slot for subject in subjects}
-        self._blocks = {index + 1 for rim in rims for index in rim.references}
-
-    @classmethod
-    def of(
-        cls, files: Mapping[str, bytes], firmware: Firmware, simulated: bool, inquiry: Inquiry
-    ) -> Self:
-        digests = [
-            inquiry.digest(files[name]) if name in files else None for name in _FILES.values()
-        ]
-        question = ("shelf", firmware, simulated, *digests)
-        return inquiry.once(question, cls, files, firmware, simulated, inquiry)
+        self.blocks = sorted({index + 1 for rim in rims for index in rim.references})
 
     def judge(self, report: Report, statuses: Statuses) -> Findings:
-        question = (
-            self,
-            report.fields.get(Field.NVDEC0_STATUS),
-            *map(report.measurements.get, self._blocks),
-            *map(statuses.brought_about, self._slots),
-        )
-        return self._inquiry.once(question, self._judge, report, statuses)
-
-    def _judge(self, report: Report, statuses: Statuses) -> Findings:
         findings = Findings()
         for wanted, candidates in self._choices.items():
             matched = len(findings.matched)
@@ -211,7 +193,7 @@ def _failure(wanted: _Wanted, rim: Rim, report: Report) -> Reason | None:
     if not wanted.fits(rim):
         message = f"the {wanted.label} RIM is not for {wanted.products[0]} {wanted.version}"
         return Reason(_MISMATCH, message, found=f"{rim.product} {rim.version}")
-    measured = report.measurements.get
+    measured = report.measurements().get
     wrong = [index for index, right in rim.references.items() if measured(index + 1) not in right]
     if _NVDEC0_INDEX in wrong and report.fields.get(Field.NVDEC0_STATUS) == _NVDEC0_DISABLED:
         wrong.remove(_NVDEC0_INDEX)

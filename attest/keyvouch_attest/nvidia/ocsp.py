@@ -21,7 +21,7 @@ from keyvouch_attest.pki.certificates import Certificate, Role, name_and_key
 from keyvouch_attest.pki.der import verifies
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import parsing, refusal
-from keyvouch_attest.pki.revocation import Status, Word, revocation, weigh
+from keyvouch_attest.pki.revocation import Heard, Status, Word, revocation, weigh
 from keyvouch_attest.wants import Want
 
 OCSP = "nvidia-ocsp"
@@ -38,10 +38,11 @@ class Subject:
     serial: int
     issuer: Certificate
     slot: str
+    mark: bytes  # its serial in DER, which any response about it must contain
 
     @classmethod
     def of(cls, name: str, serial: int, issuer: Certificate) -> Self:
-        return cls(name, serial, issuer, _slot(issuer, serial))
+        return cls(name, serial, issuer, _slot(issuer, serial), asn1.encode_der(serial))
 
     def want(self, inquiry: Inquiry) -> Want:
         simulated = inquiry.simulator_roots & {self.issuer.root}
@@ -64,6 +65,9 @@ def subjects(chain: Sequence[Certificate]) -> tuple[Subject, ...]:
     )
 
 
+Verdict = tuple[Status, list[Collateral]]
+
+
 class Standing(NamedTuple):
     """How one chain stands."""
 
@@ -72,10 +76,29 @@ class Standing(NamedTuple):
     collateral: list[Collateral]
 
 
+def standing_of(
+    chain: Sequence[Subject], verdicts: Iterable[Verdict], what: str, advice: str
+) -> Standing:
+    standing, unknown = Standing([], [], []), []
+    for subject, (status, collateral) in zip(chain, verdicts, strict=True):
+        standing.collateral.extend(collateral)
+        if status is Status.GOOD:
+            continue
+        if status is Status.UNKNOWN:
+            unknown.append(subject.name)
+        else:
+            reason = revocation("nvidia.revoked", status, subject.name, subject.serial)
+            standing.revocations.append(reason)
+    if unknown:
+        message = f"no current OCSP status in {what} for {', '.join(unknown)}{advice}"
+        standing.unchecked.append(Reason("nvidia.ocsp_missing", message))
+    return standing
+
+
 @dataclass(frozen=True, slots=True)
 class _Response:
     issuer_id: str
-    words: tuple[tuple[str, Word], ...]  # by slot
+    words: dict[str, list[Word]]  # by slot
 
 
 _responses: Cache[_Response] = Cache(FLEET + SHARED)
@@ -93,66 +116,68 @@ class Statuses:
         skip_strangers: bool,
     ) -> None:
         self._inquiry = inquiry
-        self._bodies: dict[bytes, tuple[_Response, bytes]] = {}  # by digest
-        self._about: dict[str, tuple[bytes, ...]] = {}  # digests, by slot
+        self._brought: dict[str, list[Heard]] = {}  # by slot
+        self._verdicts: dict[str, Verdict] = {}
         for body in bodies:
-            digest = inquiry.digest(body)
-            if response := _verify(body, digest, issuers):
-                self._bodies[digest] = (response, body)
-                for slot, _ in response.words:
-                    self._about[slot] = (*self._about.get(slot, ()), digest)
+            if response := _verify(body, issuers):
+                for slot, words in response.words.items():
+                    self._brought.setdefault(slot, []).extend((word, body) for word in words)
             elif not skip_strangers:
                 raise refusal(_RULE, "an OCSP response is from no CA in this device's chains")
 
-    def brought_about(self, slot: str) -> tuple[bytes, ...] | None:
-        return self._about.get(slot)
+    def brought_about(self, slot: str) -> bool:
+        return slot in self._brought
 
     def of(self, chain: Sequence[Subject], what: str) -> Standing:
-        standing, unknown = Standing([], [], []), []
-        for subject in chain:
-            question = (subject.slot, self._about.get(subject.slot))
-            status, collateral = self._inquiry.once(question, self.weigh, subject)
-            standing.collateral.extend(collateral)
-            if status is Status.GOOD:
-                continue
-            if status is Status.UNKNOWN:
-                unknown.append(subject.name)
-            else:
-                reason = revocation("nvidia.revoked", status, subject.name, subject.serial)
-                standing.revocations.append(reason)
-        if unknown:
-            message = f"no current OCSP status in {what} for {', '.join(unknown)}"
-            standing.unchecked.append(Reason("nvidia.ocsp_missing", message + self._inquiry.advice))
-        return standing
+        return standing_of(chain, map(self.weigh, chain), what, self._inquiry.advice)
 
-    def weigh(self, subject: Subject) -> tuple[Status, list[Collateral]]:
-        responses = []
-        for body in self._inquiry.stored(subject.slot):
-            try:
-                digest = self._inquiry.digest(body)
-                if response := _verify(body, digest, {subject.issuer.id: subject.issuer}):
-                    responses.append((response, body))
-            except NotGenuine:
+    def weigh(self, subject: Subject) -> Verdict:
+        if subject.slot not in self._verdicts:
+            brought = self._brought.get(subject.slot, [])
+            self._verdicts[subject.slot] = _weigh(subject, brought, self._inquiry)
+        return self._verdicts[subject.slot]
+
+
+def weigh_own(
+    device: Subject, bodies: Sequence[bytes], inquiry: Inquiry
+) -> tuple[Verdict, list[bytes]]:
+    """The verdict on one device, and the responses that are not about that device alone."""
+    brought: list[Heard] = []
+    others = []
+    for body in bodies:
+        if device.mark in body and (words := _words(body, device)).get(device.slot):
+            brought += [(word, body) for word in words[device.slot]]
+            if len(words) == 1:
                 continue
-        responses += [self._bodies[digest] for digest in self._about.get(subject.slot, ())]
-        heard = [
-            (word, body)
-            for response, body in responses
-            for slot, word in response.words
-            if slot == subject.slot
-        ]
-        status, collateral = weigh(subject.slot, heard, self._inquiry)
-        if self._inquiry.needs is not None and status is not Status.REVOKED:
-            self._inquiry.need(subject.want(self._inquiry), lacking=status is not Status.GOOD)
-        return status, collateral
+        others.append(body)
+    return _weigh(device, brought, inquiry), others
+
+
+def _words(body: bytes, subject: Subject) -> Mapping[str, list[Word]]:
+    response = _verify(body, {subject.issuer.id: subject.issuer})
+    return response.words if response else {}
+
+
+def _weigh(subject: Subject, brought: list[Heard], inquiry: Inquiry) -> Verdict:
+    stored: list[Heard] = []
+    for body in inquiry.stored(subject.slot):
+        try:
+            stored += [(word, body) for word in _words(body, subject).get(subject.slot, ())]
+        except NotGenuine:
+            continue
+    status, collateral = weigh(subject.slot, stored + brought, inquiry)
+    if inquiry.needs is not None and status is not Status.REVOKED:
+        inquiry.need(subject.want(inquiry), lacking=status is not Status.GOOD)
+    return status, collateral
 
 
 def _slot(issuer: Certificate, serial: int) -> str:
     return sys.intern(f"{OCSP}/{issuer.root}/{issuer.id[:32]}/{serial:x}")
 
 
-def _verify(body: bytes, digest: bytes, issuers: Mapping[str, Certificate]) -> _Response | None:
+def _verify(body: bytes, issuers: Mapping[str, Certificate]) -> _Response | None:
     """None if it speaks for none of these issuers, so that nothing here can verify it."""
+    digest = sha256(body)
     known = _responses.get(digest)
     if known and known.issuer_id in issuers:
         return known
@@ -167,11 +192,11 @@ def _verify(body: bytes, digest: bytes, issuers: Mapping[str, Certificate]) -> _
         if issuer is None:
             return None
         signer = _signer(parsed, issuer)
-        words = tuple(
-            (_slot(issuer, answer.serial_number), _word(answer, signer))
-            for answer in answers
-            if _is_about(answer, issuer)
-        )
+        words: dict[str, list[Word]] = {}
+        for answer in answers:
+            if _is_about(answer, issuer):
+                slot = _slot(issuer, answer.serial_number)
+                words.setdefault(slot, []).append(_word(answer, signer))
         return _responses.put(
             digest, sha256(parsed.tbs_response_bytes), _Response(issuer.id, words)
         )

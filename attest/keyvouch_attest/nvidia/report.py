@@ -2,9 +2,9 @@
 
 import re
 import struct
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
+from typing import NamedTuple
 
 from keyvouch_attest.evidence import NotGenuine
 from keyvouch_attest.pki.refusals import refusal
@@ -39,17 +39,21 @@ class Field(IntEnum):
     FEATURE_FLAG = 36
 
 
-@dataclass(frozen=True, slots=True)
-class Report:
+class Report(NamedTuple):
     """Parsed, not believed."""
 
     nonce: bytes
-    measurements: dict[int, bytes]  # by block index, from 1
+    record: bytes  # the measurement blocks
     fields: dict[int, bytes]
     signed: bytes
     r: int
     s: int
     trailing_bytes: int
+
+    def measurements(self) -> dict[int, bytes]:
+        """By block index, from 1."""
+        indexes = self.record[::_BLOCK_BYTES]
+        return dict(zip(indexes, _digests(len(indexes)).unpack(self.record), strict=True))
 
     def text(self, field: Field) -> str:
         if match := _TEXT.fullmatch(self.fields.get(field, b"")):
@@ -99,26 +103,21 @@ def parse_report(raw: bytes) -> Report:
         raise _malformed("is cut short", f"{len(raw)} bytes of {end}")
     if raw[end:].strip(b"\0"):  # some drivers pad with a zero
         raise _malformed("has data after its signature")
+    record = raw[_HEAD.size : record_end]
+    _check_record(record, count)
+    r, s = raw[signed_end : end - _SCALAR_BYTES], raw[end - _SCALAR_BYTES : end]
+    fields, signed = _fields(raw[opaque_start:signed_end]), raw[:signed_end]
     return Report(
-        nonce=nonce,
-        measurements=_measurements(raw[_HEAD.size : record_end], count),
-        fields=_fields(raw[opaque_start:signed_end]),
-        signed=raw[:signed_end],
-        r=int.from_bytes(raw[signed_end : end - _SCALAR_BYTES]),
-        s=int.from_bytes(raw[end - _SCALAR_BYTES : end]),
-        trailing_bytes=len(raw) - end,
+        nonce, record, fields, signed, int.from_bytes(r), int.from_bytes(s), len(raw) - end
     )
 
 
-def _measurements(record: bytes, count: int) -> dict[int, bytes]:
-    if len(record) != count * _BLOCK_BYTES or any(
-        record[offset::_BLOCK_BYTES] != value * count for offset, value in _BLOCK_CONSTANTS
-    ):
-        raise _malformed("has measurement blocks that are not SHA-384 digests")
-    measurements = dict(zip(record[::_BLOCK_BYTES], _digests(count).unpack(record), strict=True))
-    if len(measurements) != count:
+def _check_record(record: bytes, count: int) -> None:
+    for offset, value in _BLOCK_CONSTANTS:
+        if len(record) != count * _BLOCK_BYTES or record[offset::_BLOCK_BYTES] != value * count:
+            raise _malformed("has measurement blocks that are not SHA-384 digests")
+    if len(set(record[::_BLOCK_BYTES])) != count:
         raise _malformed("repeats a measurement index")
-    return measurements
 
 
 @cache

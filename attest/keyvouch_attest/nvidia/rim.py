@@ -54,7 +54,7 @@ def rim_slot(root: str, product: str, version: str) -> str:
 
 
 def verify_rim(body: bytes, inquiry: Inquiry) -> Rim:
-    key = inquiry.digest(body)
+    key = sha256(body)
     rim = _rims.get(key)
     if rim is None:
         with parsing(_RULE, "a RIM"):

@@ -6,10 +6,11 @@ from typing import Any
 
 from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import NotGenuine, Part, Verified
+from keyvouch_attest.nvidia.common import weigh_common
 from keyvouch_attest.nvidia.device import SWITCH, Device, verify_device
 from keyvouch_attest.nvidia.firmware import Firmware, read_firmware
-from keyvouch_attest.nvidia.matching import Findings, Shelf
-from keyvouch_attest.nvidia.ocsp import Standing, Statuses
+from keyvouch_attest.nvidia.matching import Findings
+from keyvouch_attest.nvidia.ocsp import Standing, standing_of, weigh_own
 from keyvouch_attest.nvidia.report import Field, Report, parse_report
 from keyvouch_attest.pki.der import verifies_pair
 from keyvouch_attest.pki.inquiry import Inquiry
@@ -89,15 +90,10 @@ def _check_report(report: Report, device: Device) -> None:
 def _weigh_collateral(
     files: Mapping[str, bytes], report: Report, device: Device, firmware: Firmware, inquiry: Inquiry
 ) -> tuple[Standing, Findings]:
-    shelf = Shelf.of(files, firmware, device.root in inquiry.simulator_roots, inquiry)
-    statuses = Statuses(
-        [body for name, body in files.items() if name.startswith("ocsp/")],
-        {subject.issuer.id: subject.issuer for subject in device.subjects} | shelf.issuers,
-        inquiry,
-        # A response for the chain of a RIM that is absent can be neither verified nor used.
-        skip_strangers=not shelf.all_brought,
-    )
-    chain, rims = statuses.of(device.subjects, "the device's chain"), shelf.judge(report, statuses)
+    responses = [body for name, body in files.items() if name.startswith("ocsp/")]
+    own, others = weigh_own(device.subjects[0], responses, inquiry)
+    authorities, rims, _, _ = weigh_common(files, others, report, device, firmware, inquiry)
+    chain = standing_of(device.subjects, (own, *authorities), "the device's chain", inquiry.advice)
     if chain.revocations or rims.revocations:
         revoking = (item for item in chain.collateral + rims.collateral if item.revokes)
         raise NotGenuine(dict.fromkeys(chain.revocations + rims.revocations), collateral=revoking)
@@ -121,7 +117,7 @@ def _claims(report: Report, device: Device | None, firmware: Firmware | None) ->
         "driver_version": firmware.driver_version,
         "vbios_version": firmware.vbios_version,
         "vbios_rim_id": firmware.vbios_rim_id,
-        "measurement_count": len(report.measurements),
+        "measurement_count": len(report.measurements()),
         "opaque_field_ids": sorted(report.fields),
         "trailing_bytes": report.trailing_bytes,
     }

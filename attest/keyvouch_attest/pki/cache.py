@@ -1,7 +1,8 @@
-"""Memory of signatures already checked. Dates, revocation and root trust are never kept here."""
+"""Memory of signatures already checked. Dates, revocation and root trust are checked anew."""
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
@@ -23,15 +24,13 @@ class Cache(Generic[V]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._values: dict[bytes, V] = {}
-        self._encodings: OrderedDict[bytes, tuple[bytes, ...]] = OrderedDict()
+        self._values: dict[Hashable, V] = {}
+        self._encodings: OrderedDict[Hashable, tuple[Hashable, ...]] = OrderedDict()
         self._lock = threading.Lock()
+        self.get: Callable[[Hashable], V | None] = self._values.get
         _caches.append(self)
 
-    def get(self, digest: bytes) -> V | None:
-        return self._values.get(digest)
-
-    def put(self, digest: bytes, content: bytes, value: V) -> V:
+    def put(self, digest: Hashable, content: Hashable, value: V) -> V:
         with self._lock:
             digests = (digest, *(old for old in self._encodings.pop(content, ()) if old != digest))
             self._encodings[content], dropped = digests[:_ENCODINGS], digests[_ENCODINGS:]

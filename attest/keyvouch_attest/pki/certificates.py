@@ -82,7 +82,8 @@ class Role:
             raise refusal(f"{self.prefix}untrusted_root", message, root)
 
     def check_dates(self, validity: Validity, inquiry: Inquiry) -> None:
-        if inquiry.now not in validity:
+        inquiry.dates += validity.start, validity.end
+        if not validity.start <= inquiry.now <= validity.end:
             message = (
                 f"{self.what} expired on {validity.end.isoformat()}"
                 if inquiry.now > validity.end

@@ -1,32 +1,37 @@
 """What the parts of one machine share while they are verified."""
 
 from collections.abc import Callable, Hashable, Sequence
-from datetime import timedelta
+from dataclasses import replace
+from datetime import datetime, timedelta
 from typing import Any, TypeVar, TypeVarTuple
 
 from keyvouch_attest.evidence import Trust
-from keyvouch_attest.framing import sha256
-from keyvouch_attest.wants import Want
+from keyvouch_attest.wants import Needs, Want
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_CLOCK_SKEW = timedelta(seconds=30)
+CLOCK_SKEW = timedelta(seconds=30)  # a vendor's clock may run ahead of ours
 _ADVICE = "; to get it: keyvouch admin collateral fetch DIR --complete NEW_DIR"
 
 
 class Inquiry:
-    """One verification, on one thread. Eight GPUs hash and weigh their common collateral once."""
+    """One verification, on one thread. It reads each slot of the store once."""
 
     def __init__(self, trust: Trust) -> None:
         self.now = trust.now
-        self.latest_issue = trust.now + _CLOCK_SKEW  # a vendor's clock may run ahead of ours
+        self.latest_issue = trust.now + CLOCK_SKEW
         self.simulator_roots = trust.simulator_roots
         self.needs = trust.needs
         self.advice = _ADVICE if trust.needs is None else ""  # where nobody is fetching
-        self._read = trust.stored
+        self.read: dict[str, tuple[bytes, ...]] = {}
+        self.dates: list[datetime] = []  # at which a verdict could change; see `Memory`
+        self._trust = trust
         self._answers: dict[Hashable, Any] = {}
-        self._digests: dict[tuple[int, bytes], tuple[bytes, bytes]] = {}
+
+    def apart(self) -> "Inquiry":
+        """The same inquiry with nothing noted yet, to learn what one piece of work depends on."""
+        return Inquiry(replace(self._trust, stored=self.stored, needs=self.needs and Needs()))
 
     def once(
         self, question: Hashable, work: Callable[[*Arguments], T], *arguments: *Arguments
@@ -38,16 +43,11 @@ class Inquiry:
         return answer
 
     def stored(self, slot: str) -> Sequence[bytes]:
-        return self.once(slot, self._read, slot)
+        bodies = self.read.get(slot)
+        if bodies is None:
+            bodies = self.read[slot] = tuple(self._trust.stored(slot))
+        return bodies
 
     def need(self, want: Want, *, lacking: bool) -> None:
         if self.needs is not None:
             self.needs.add(want, lacking=lacking)
-
-    def digest(self, body: bytes) -> bytes:
-        # Comparing is some twenty times faster than hashing, even for a dictionary.
-        hint = (len(body), body[200:216])
-        known = self._digests.get(hint)
-        if known is None or known[0] != body:
-            known = self._digests[hint] = (body, sha256(body))
-        return known[1]

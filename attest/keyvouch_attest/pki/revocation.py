@@ -9,7 +9,7 @@ from cryptography import x509
 
 from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import Collateral
-from keyvouch_attest.pki.inquiry import Inquiry
+from keyvouch_attest.pki.inquiry import CLOCK_SKEW, Inquiry
 
 
 class Status(IntEnum):
@@ -45,6 +45,7 @@ def weigh(slot: str, heard: Sequence[Heard], inquiry: Inquiry) -> tuple[Status, 
     hold = newest = current = None
     for item in heard:
         word = item[0]
+        inquiry.dates += word.issued_at - CLOCK_SKEW, word.expires_at
         if word.status is Status.REVOKED:  # for good, however stale the word
             return word.status, [_keep(slot, item)]
         if word.status is Status.HELD:

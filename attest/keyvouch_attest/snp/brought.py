@@ -42,14 +42,12 @@ def _table(blob: bytes) -> Iterator[tuple[str, bytes]]:
     """Each known entry, under the name that it would have as a file. The table may be empty."""
     if not blob:
         return
-    for start in range(
-        0, min(len(blob) // TABLE_ENTRY.size, _MOST_ENTRIES) * TABLE_ENTRY.size, TABLE_ENTRY.size
-    ):
-        guid, offset, size = TABLE_ENTRY.unpack_from(blob, start)
+    for number in range(min(len(blob) // TABLE_ENTRY.size, _MOST_ENTRIES)):
+        guid, offset, size = TABLE_ENTRY.unpack_from(blob, number * TABLE_ENTRY.size)
         if not any(guid):
             return
         if offset + size > len(blob):
             break
-        if guid in _FILE_BY_GUID:
+        if size and guid in _FILE_BY_GUID:
             yield _FILE_BY_GUID[guid], blob[offset : offset + size]
     raise refusal("snp.certificate_table", "the host's certificate table is garbled or cut short")

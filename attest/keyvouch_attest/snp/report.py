@@ -10,6 +10,8 @@ from keyvouch_attest.pki.refusals import refusal
 from keyvouch_attest.snp.products import Product
 
 REPORT_BYTES = 1184
+# How the simulator starts a report id. Real firmware draws all 32 bytes at random.
+SIMULATOR_MARK = b"keyvouch simulator"
 
 _SIGNED_BYTES, _SCALAR_BYTES = 0x2A0, 72
 _VERSIONS = range(2, 6)
@@ -74,6 +76,11 @@ def signing_key(raw: bytes) -> str:
     if signer is None or key_info & _CHIP_KEY_MASKED:
         raise refusal("snp.report_unsigned", "the report says that no VCEK or VLEK signed it")
     return signer
+
+
+def says_simulated(raw: bytes) -> bool:
+    """Only a reason to ask AMD nothing. Whether a report is a simulator's, its root decides."""
+    return raw.startswith(SIMULATOR_MARK, 0x140)
 
 
 def is_signed_by(raw: bytes, key: bytes) -> bool:

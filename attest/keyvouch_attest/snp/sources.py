@@ -61,7 +61,7 @@ SOURCES = (
         ask=_get,
         check=_check_chain,
         files=lambda want, body: {"chain.pem": body},
-        few=True,
+        is_chain=True,
         cures=ROLE.rule,
     ),
     Source(

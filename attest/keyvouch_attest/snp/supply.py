@@ -11,7 +11,7 @@ from keyvouch_attest.pki.refusals import parsing, refusal
 from keyvouch_attest.snp.brought import Brought
 from keyvouch_attest.snp.chain import ROLE, Authorities, Leaf, verify_authorities, verify_leaf
 from keyvouch_attest.snp.products import PRODUCTS, Product
-from keyvouch_attest.snp.report import read_report
+from keyvouch_attest.snp.report import read_report, says_simulated
 from keyvouch_attest.wants import Hearsay, Want
 
 CHAIN, VCEK, CRL = "snp-chain", "snp-vcek", "snp-crl"
@@ -169,6 +169,8 @@ def _no_leaf(raw: bytes, kind: str, products: Sequence[Product], inquiry: Inquir
         return refusal("snp.key_missing", f"{absent}, and only the host can supply one")
     if not any(read_report(raw, products[0]).chip_id):
         return refusal("snp.key_missing", f"{absent}, and the host hides the chip id that names it")
+    if says_simulated(raw) and not inquiry.simulator_roots:
+        return refusal("snp.untrusted_root", "the report is a simulator's, and none is trusted")
     for product in products:
         chain = chain_want(product, kind, inquiry)
         if not any(stored_chains(chain, inquiry)):

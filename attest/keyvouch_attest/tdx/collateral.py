@@ -10,7 +10,7 @@ from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import Collateral, NotGenuine
 from keyvouch_attest.pki.certificates import Certificate
 from keyvouch_attest.pki.crl import Crl, verify_crl
-from keyvouch_attest.pki.inquiry import Inquiry
+from keyvouch_attest.pki.inquiry import CLOCK_SKEW, Inquiry
 from keyvouch_attest.pki.refusals import refusal
 from keyvouch_attest.pki.revocation import Status, Word, revocation, weigh
 from keyvouch_attest.tdx import layout, slots, tcb
@@ -46,10 +46,7 @@ class Dossier:
         self._signers: list[_Signer] = []
         self.unchecked: list[Reason] = []
         self.rests_on: list[Collateral] = []
-        # All else that the verdict could turn on: slots read, serials listed and dates compared.
-        self.stored: dict[str, tuple[bytes, ...]] = {}
-        self.listed: set[int] = set()
-        self.dates: list[datetime] = []
+        self.listed: set[int] = set()  # every serial in a CRL that was read
 
     def check_certificates(self) -> None:
         pck = self._pck
@@ -81,17 +78,13 @@ class Dossier:
             QeIdentity, layout.QE_IDENTITY_FILE, slot, lambda each: [tcb.qe_level(each, report)]
         )
 
-    def _stored(self, slot: str) -> tuple[bytes, ...]:
-        return self.stored.setdefault(slot, tuple(self._inquiry.stored(slot)))
-
     def _note_dates(self, item: Crl | Document) -> None:
-        skew = self._inquiry.latest_issue - self._inquiry.now
-        self.dates += item.issued_at - skew, item.expires_at
+        self._inquiry.dates += item.issued_at - CLOCK_SKEW, item.expires_at
 
     def _authentic(self, slot: str, file: str, read: Callable[[bytes], T]) -> list[tuple[T, bytes]]:
         """Stored items come first. One that is not authentic is ignored, unless it is brought."""
         brought = self._brought.get(file, ())
-        stored = self._stored(slot)
+        stored = self._inquiry.stored(slot)
         items = []
         for body in stored:
             try:
@@ -105,7 +98,6 @@ class Dossier:
         read = partial(verify_crl, issuer=issuer, rule="tdx.crl_signature")
         lists = self._authentic(slot, file, read)
         for crl, _ in lists:
-            self._note_dates(crl)
             self.listed.update(crl.listed)
         return lists
 
@@ -127,7 +119,7 @@ class Dossier:
             lambda body: verify_signer(body, root, inquiry),
         )
         for certificate, chain in chains:
-            self.dates += certificate.validity.start, certificate.validity.end
+            inquiry.dates += certificate.validity.start, certificate.validity.end
             status, items = self._standing(root_slot, lists, certificate.serial)
             if status < Status.HELD:
                 # Under a hold that only a lapsed CRL lifts, it is as good as out of date.
@@ -168,7 +160,7 @@ class Dossier:
         brought = [(*each, slot(each[0].evaluation)) for each in read]
         stored = []
         for place in dict.fromkeys((slot(self._least), *(each[3] for each in brought))):
-            for body in self._stored(place):
+            for body in self._inquiry.stored(place):
                 if body not in self._brought.get(file, ()):
                     with suppress(NotGenuine):
                         stored.append((*self._read(kind, body), body, place))
