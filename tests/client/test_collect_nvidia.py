@@ -10,6 +10,7 @@ from keyvouch_attest.errors import Denied, InputError, KeyvouchError
 from tests.client.guests.checks import INTENT, collect_and_verify
 from tests.client.guests.configfs import Kernel
 from tests.client.guests.nvidia import LIBRARIES, NSCQ, NVML, Nvidia, add_pci_device
+from tests.jobs.helpers import eventually, new_key
 
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, FUNCTION_NOT_FOUND, GPU_IS_LOST = 3, 4, 9, 13, 15
 
@@ -157,3 +158,37 @@ def test_gpus_are_made_ready_by_a_release_and_not_by_a_denial(vm, keyvouch_sessi
     vm.nvml.ready_error = 0
     with keyvouch.attest([keyvouch_key], simulator=guest, timeout=0) as job:
         assert (job.keys, vm.nvml.ready) == ((f"{keyvouch_key}@1",), 1)
+
+
+@pytest.mark.parametrize(("change", "gpus"), [({"lost": 2}, 1), ({"ready": 0}, 2)])
+def test_a_lost_or_reset_gpu_is_attested_again(vm, keyvouch_sandbox, monkeypatch, change, gpus):
+    monkeypatch.setattr("keyvouch.collectors.nvml._DRIVER_POLL_SECONDS", 0)
+    key = new_key(keyvouch_sandbox, count="1-2")
+    keyvouch_sandbox.attest([key]).close()
+    with keyvouch.attest([key], simulator=find_guest(vm.system), timeout=0) as job:
+        first = job.log_index
+        spoil(vm.nvml, change)
+        eventually(lambda: job.log_index != first)
+        assert (len(job.gpus), vm.nvml.ready) == (gpus, 1)
+    eventually(lambda: not vm.nvml.sessions)
+
+
+def test_a_new_gpu_takes_no_work_until_it_is_attested(vm, keyvouch_sandbox, tmp_path):
+    key = new_key(keyvouch_sandbox, count="1-3")
+    keyvouch_sandbox.attest([key]).close()
+    with keyvouch.attest([key], simulator=find_guest(vm.system), timeout=0) as job:
+        add_pci_device(tmp_path, 0x10DE, 0x030200)  # which the driver does not show
+        eventually(lambda: "the PCI bus has 3" in job._lease.term.trouble)
+        assert (vm.nvml.ready, job.stopping) == (0, None)
+    eventually(lambda: not vm.nvml.sessions)
+
+
+def test_a_gpu_swapped_during_the_exchange_is_not_made_ready(vm):
+    guest = find_guest(vm.system)
+    marks = guest.gpu_marks()
+    vm.nvml.swapped = 1
+    with pytest.raises(keyvouch.RetryLater, match="changed while"):
+        guest.admit_work(marks)
+    assert vm.nvml.ready == 0
+    guest.admit_work(guest.gpu_marks())
+    assert vm.nvml.ready == 1

@@ -101,7 +101,8 @@ def check_apart(openings: Sequence[Opening], outputs: Sequence[Output], storage:
     for directory in directories:
         if directory.exists() and not directory.is_dir():
             raise InputError(f"{directory} is a file: DIR must be a folder, or not exist")
-        tree.check_writable(str(directory), str(directory))
+        if place := tree.locate(str(directory.parent)):
+            raise InputError(f"{directory} is inside the sealed directory {place.root}")
         for path, what in needed.items():
             if path.is_relative_to(directory):
                 raise InputError(f"{directory} would hide {what} {path}: name another folder")

@@ -52,6 +52,7 @@ class Storage:
     def keep(self, folder: Path) -> Path:
         """Move a folder to where the end of the run, and later runs, will leave it alone."""
         kept = Path(tempfile.mkdtemp(prefix="keyvouch-kept-", dir=self.base))
+        folder.chmod(0o700)
         return folder.rename(kept)
 
     def close(self) -> None:
