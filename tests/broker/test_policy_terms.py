@@ -99,6 +99,7 @@ def test_a_condition_waits_for_the_collateral_that_its_claims_need(box, policy):
         ("gpus.map(g, g) == []", r"map\(\) is not allowed"),
         ("gpus.all(a, cpu.all(b, true))", "inside another loop"),
         ("gpus.all(a, gpus == gpus)", r"such as gpus\[0\]"),
+        ('gpus.all(a, a.id + a.id != "")', r"\+ may not be used inside"),
         ("[1].all(a, true)", "must follow gpus"),
         ('{"gpus": [1]}.gpus.all(a, true)', "must follow gpus"),
         ('now.getHours("Europe/Paris") > 8', "takes no time zone"),

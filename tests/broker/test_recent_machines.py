@@ -90,6 +90,7 @@ def test_a_job_shared_with_another_owner(box, policy):
     assert b"unannounced" not in reply.SerializeToString()
 
 
+@pytest.mark.slow
 def test_the_command(box, fleet, policy, tmp_path):
     file = tmp_path / "new.toml"
     file.write_text(policy.replace('"1h"', '"2h"'))

@@ -21,6 +21,7 @@ _MOST_CHARACTERS = 4096
 _MOST_TOKENS = 400
 _MOST_TOKENS_IN_LOOPS = 100
 _MOST_CLAIMS = 256  # values in one part; on Azure the guest's paravisor chooses some
+_CHARACTERS_PER_VALUE = 128
 
 _DEVICE_LISTS = ("gpus", "devices")
 _LOOPS = ("all", "exists", "exists_one", "filter")
@@ -143,6 +144,8 @@ def _check_loops(tokens: Sequence[str]) -> None:
             depth += (piece == "(") - (piece == ")")
             if starts_loop:
                 raise ValueError(f"{piece}() may not be inside another loop")
+            if piece == "+":
+                raise ValueError("+ may not be used inside a loop")
             if piece in _DEVICE_LISTS and following != ("[",):
                 raise ValueError(f"inside a loop, name one of the {piece}, such as {piece}[0]")
         elif piece == "(" and index and tokens[index - 1] in _LOOPS:
@@ -178,6 +181,8 @@ def _is_gpu(claims: dict[str, Any]) -> bool:
 
 
 def _count_values(value: object) -> int:
+    if isinstance(value, str):
+        return 1 + len(value) // _CHARACTERS_PER_VALUE
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return 1 + sum(map(_count_values, items))
 

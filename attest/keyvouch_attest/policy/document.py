@@ -132,12 +132,13 @@ class Policy(Document):
             self._weigh(f"device {index}", device, _device_failures(device, sections), now)
             for index, device in enumerate(machine.devices)
         )
+        rules = Appraisal.of_all(
+            [self._validity(now), closest, Appraisal(tuple(whole)), *by_device]
+        )
         unmet = tuple(self.condition.failures(machine, now)) if self.condition else ()
         # Some claims, such as a TCB status, appear only once their collateral has arrived.
-        condition = Appraisal(pending=unmet) if machine.unchecked else Appraisal(unmet)
-        return Appraisal.of_all(
-            [self._validity(now), closest, Appraisal(tuple(whole)), *by_device, condition]
-        )
+        condition = Appraisal(pending=unmet) if rules.pending else Appraisal(unmet)
+        return Appraisal.of_all([rules, condition])
 
     def _validity(self, now: datetime) -> Appraisal:
         if self.not_before and now < self.not_before:

@@ -132,12 +132,13 @@ def reseal(
         # Not before it is needed: after a kill, SRC may first have to be put back.
         yield from _keys_to_unseal(sealed.inspect(src).keys, profile, identity)
 
+    caller = load_identity(identity)  # it may ask for a passphrase, so before the bar
     with progress_bar("Resealing") as progress:
         info = sealed.reseal(
             src,
             dst,
             keys=old_keys(),
-            identity=load_identity(identity),
+            identity=caller,
             new_keys=_keys_to_seal(versions, profile, identity) if versions else (),
             recipients=[PublicIdentity.load(path) for path in to or []],
             id=pinned,
