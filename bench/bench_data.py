@@ -124,17 +124,18 @@ def scans(job, home):
 
 def epochs(job, home):
     datasets.disable_progress_bars()
-    sealed, plain = parquet_folders(corpus(48_000), home, 8, row_group_size=1000)
+    sealed, plain = parquet_folders(corpus(16_000), home, 8, row_group_size=500)
     files, cache = sorted(map(str, Path(plain).iterdir())), str(home / "cache")
 
     def epoch(dataset, **options):
         loader = DataLoader(dataset, 64, num_workers=2, multiprocessing_context="fork", **options)
-        assert sum(len(batch["id"]) for batch in loader) == 48_000
+        assert sum(len(batch["id"]) for batch in loader) == 16_000
 
     def stream(dataset):
         epoch(dataset.shuffle(seed=0, buffer_size=2000))
 
     datasets.config.HF_DATASETS_CACHE = cache
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # five idle seconds would hide any gap
     return [
         compared(
             "Shuffled DataLoader epoch, streamed",
