@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from keyvouch.lease import LeaseEnded, clock
@@ -44,14 +45,17 @@ class Lease:
         self._closed = self._told = False
         self._writing = threading.Lock()
         self._wake: SimpleQueue[None] = SimpleQueue()  # safe to use in a finaliser
-        self._finalizers = [weakref.finalize(self, self._wake.put, None)]
+        self._finalizers: list[Callable[[], object]] = []
+        self.on_close(partial(self._wake.put, None))
 
     def start(self) -> None:
         spawn(_watch, weakref.ref(self), self._wake)
 
     def on_close(self, action: Callable[[], object]) -> None:
-        """Also called when the lease is dropped, and at exit."""
-        self._finalizers.append(weakref.finalize(self, _if_in, self._process, action))
+        """Also called when the lease is dropped."""
+        finalizer = weakref.finalize(self, _if_in, self._process, action)
+        finalizer.atexit = False  # the job's own exit handlers may still save a checkpoint
+        self._finalizers.append(finalizer)
 
     @property
     def term(self) -> Term:

@@ -109,8 +109,7 @@ class Renewer:
 
         try:
             while self._await_turn(term, update) and (renewed := self._renew(term, update)):
-                update(lambda _: renewed)  # noqa: B023 (called at once)
-                term = renewed = replace(renewed, keys=())
+                term = renewed
         except Exception as error:  # whatever it is, the job must hear that renewals are over
             reasons = (Reason("lease.failed", f"a renewal failed: {error}"),)
             denial = error.reasons if isinstance(error, Denied) else None
@@ -142,16 +141,20 @@ class Renewer:
         return self._machine.gpu_marks()
 
     def _renew(self, term: Term, update: "_Update") -> Term | None:
+        """The new term, less its keys. None if the lease has ended or was closed."""
         self._patience = _FIRST_PATIENCE
         for pause in pauses(term.seconds / _TRIES_PER_LEASE):
             if clock.now() >= term.ends:
                 break
             try:
-                return self._attempt(term)
+                renewed = self._attempt(term)
             except (RetryLater, VerificationError) as error:
                 log.info("a renewal failed, and will be tried again: %s", error)
                 trouble = str(error)
                 update(lambda term: replace(term, trouble=trouble))  # noqa: B023
+            else:
+                update(lambda _: renewed)  # noqa: B023 (both are called at once)
+                return replace(renewed, keys=())
             if self._closed.wait(pause):
                 break
             self._note_gpus(term, update)

@@ -52,8 +52,14 @@ class Command:
                 os.set_inheritable(descriptor, True)
             # In a group of its own, so that it survives a SIGKILL for the run's whole group.
             self._guardian = subprocess.Popen(
-                [sys.executable, "-P", "-m", "keyvouch.run.guardian", storage.path]
-                + [str(each) for each in shared],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "keyvouch.run.guardian",
+                    storage.path,
+                    *map(str, shared),
+                ],
                 close_fds=False,
                 process_group=0,
             )
