@@ -8,10 +8,11 @@ import pytest
 
 import keyvouch
 from keyvouch import identities, member, signed_calls
-from keyvouch_attest import limits, lineage, statements
+from keyvouch_attest import hpke, limits, lineage, statements
 from keyvouch_attest.framing import frame
 from keyvouch_attest.identity import Identity, PublicIdentity, RecoveryKey, generate_recoverable
 from keyvouch_proto.v1 import statements_pb2 as says
+from keyvouch_proto.v1.broker_pb2 import KeyBundle
 from tests.broker.by_hand import fresh_name, new_owner, refused, send, signed
 
 
@@ -160,6 +161,7 @@ def test_the_file_works_wherever_a_rotation_is_cut_short(heard, box, acme, monke
     assert secrets_of(box, acme.now, acme.key)
 
 
+@pytest.mark.slow
 def test_each_broker_has_its_own_chain_and_keeps_it_over_a_restart(own, box, acme, tmp_path):
     with own, own.member() as operator:
         with refused("caller.not_owner"):
@@ -230,6 +232,28 @@ def test_an_owner_believes_no_policy_from_outside_its_chain(box, acme, connectio
     for forged in (*(step(each, heir, broker) for each in stranger), step(acme.first, heir, b"b")):
         with pytest.raises(keyvouch.VerificationError, match="chain of identities is broken"):
             get_policy(forged)
+
+
+def test_a_job_believes_no_commitment_from_outside_the_chain(box, acme, monkeypatch):
+    with box.member(acme.first) as owner:
+        owner.hand_over(acme.first.successor())
+        owner.rotate_key(acme.key)
+    unwrap = hpke.Recipient.unwrap
+
+    def attest(spoil):
+        def as_a_broker_might_send(recipient, wrapped, *, context):
+            bundle = KeyBundle.FromString(unwrap(recipient, wrapped, context=context))
+            spoil(bundle)
+            return bundle.SerializeToString()
+
+        monkeypatch.setattr(hpke.Recipient, "unwrap", as_a_broker_might_send)
+        return box.attest([acme.key])
+
+    assert len(attest(lambda bundle: None).keys) == 2
+    with pytest.raises(keyvouch.VerificationError, match="not signed by the owner"):
+        attest(lambda bundle: bundle.ClearField("successions"))
+    with pytest.raises(keyvouch.VerificationError, match="chain of identities is broken"):
+        attest(lambda bundle: bundle.successions[0].steps[0].ClearField("signature"))
 
 
 def test_the_recovery_key_still_works_once_a_thief_has_used_up_the_rotations(monkeypatch):
