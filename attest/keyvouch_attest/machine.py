@@ -9,8 +9,8 @@ from keyvouch_attest.errors import Reason
 from keyvouch_attest.evidence import Collateral, Evidence, NotGenuine, Part, Trust, Verified
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import refusal
-from keyvouch_attest.platforms import CpuPlatform, by_accelerator, find_platform
-from keyvouch_attest.verifier import verify_within
+from keyvouch_attest.platforms import CpuPlatform, by_accelerator
+from keyvouch_attest.verifier import platform_for
 
 CPU = "cpu"
 
@@ -50,19 +50,17 @@ def verify_parts(cpu: Part | None, devices: Sequence[Part], trust: Trust) -> dic
         raise refusal("devices.too_many", f"more than {limits.DEVICES} devices", len(devices))
     parts = {CPU: cpu} if cpu else {}
     parts.update(zip(_device_subjects(len(devices)), devices, strict=True))
-    inquiry = Inquiry(trust)
     verified: dict[str, Verified] = {}
     reasons: list[Reason] = []
     claims: dict[str, Any] = {}
     revocations: list[Collateral] = []
-    for subject, part in parts.items():
-        try:
-            _check_position(subject, part)
-            verified[subject] = verify_within(part, trust, inquiry)
-        except NotGenuine as error:
-            reasons += [reason.about(subject) for reason in error.reasons]
-            claims[subject] = error.claims
-            revocations += error.collateral
+    for subject, outcome in _outcomes(parts, trust).items():
+        if isinstance(outcome, NotGenuine):
+            reasons += [reason.about(subject) for reason in outcome.reasons]
+            claims[subject] = outcome.claims
+            revocations += outcome.collateral
+        else:
+            verified[subject] = outcome
     if not reasons:
         reasons += _check_devices({name: each for name, each in verified.items() if name != CPU})
     if not reasons:
@@ -77,11 +75,27 @@ def _device_subjects(count: int) -> list[str]:
     return [f"device {number}" for number in range(count)]
 
 
-def _check_position(subject: str, part: Part) -> None:
-    platform = find_platform(part.kind)
-    if platform and isinstance(platform, CpuPlatform) != (subject == CPU):
+def _outcomes(parts: dict[str, Part], trust: Trust) -> dict[str, Verified | NotGenuine]:
+    """Every part takes its first step before any takes its second."""
+    inquiry = Inquiry(trust)
+    pending = {subject: _steps(subject, part, trust, inquiry) for subject, part in parts.items()}
+    ended: dict[str, Verified | NotGenuine] = {}
+    while pending := {subject: steps for subject, steps in pending.items() if subject not in ended}:
+        for subject, steps in pending.items():
+            try:
+                if (result := next(steps)) is not None:
+                    ended[subject] = result
+            except NotGenuine as error:
+                ended[subject] = error
+    return {subject: ended[subject] for subject in parts}
+
+
+def _steps(subject: str, part: Part, trust: Trust, inquiry: Inquiry) -> Iterator[Verified | None]:
+    platform = platform_for(part)
+    if isinstance(platform, CpuPlatform) != (subject == CPU):
         place = "the CPU's" if subject == CPU else "a device's"
         raise refusal("evidence.misplaced", f"this kind of evidence cannot be {place}", part.kind)
+    yield from platform.in_steps(part, trust, inquiry)
 
 
 def _check_devices(devices: dict[str, Verified]) -> Iterator[Reason]:

@@ -1,6 +1,7 @@
 """The one way in to every vendor's verifier."""
 
 from functools import lru_cache
+from operator import gt
 
 from keyvouch_attest.evidence import Part, Trust, Verified
 from keyvouch_attest.layouts import MOST_ATTACHMENTS
@@ -9,16 +10,16 @@ from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import clipped, refusal
 from keyvouch_attest.platforms import Platform, find_platform
 
-__all__ = ["clear_caches", "verify", "verify_within"]
+__all__ = ["clear_caches", "platform_for", "verify"]
 
 
 def verify(part: Part, trust: Trust) -> Verified:
     """Return what the vendor has signed, or raise NotGenuine. Any thread may call this."""
-    return verify_within(part, trust, Inquiry(trust))
+    return platform_for(part).verify(part, trust, Inquiry(trust))
 
 
-def verify_within(part: Part, trust: Trust, inquiry: Inquiry) -> Verified:
-    """Verify one of a machine's parts."""
+def platform_for(part: Part) -> Platform[Verified]:
+    """Its platform, if the part holds only the files that belong, at sizes that are allowed."""
     platform: Platform[Verified] | None = find_platform(part.kind)
     if platform is None:
         raise refusal("evidence.unknown_kind", "unknown kind of evidence", repr(part.kind))
@@ -26,11 +27,12 @@ def verify_within(part: Part, trust: Trust, inquiry: Inquiry) -> Verified:
         message = f"a part has more than {MOST_ATTACHMENTS} attachments"
         raise refusal("evidence.too_large", message, len(part.attachments))
     limits = _limits(platform, tuple(part.attachments))
-    for (name, body), limit in zip(part.attachments.items(), limits, strict=True):
-        if len(body) > limit:
-            message = f"{clipped(name)} is over the limit of {limit:,} bytes"
-            raise refusal("evidence.too_large", message, len(body))
-    return platform.verify(part, trust, inquiry)
+    if any(map(gt, map(len, part.attachments.values()), limits)):
+        for (name, body), limit in zip(part.attachments.items(), limits, strict=True):
+            if len(body) > limit:
+                message = f"{clipped(name)} is over the limit of {limit:,} bytes"
+                raise refusal("evidence.too_large", message, len(body))
+    return platform
 
 
 @lru_cache(256)  # most parts name their files alike

@@ -24,6 +24,7 @@ _REPORT_TYPES = {
     5: "CCA",
 }
 _REPORT_DATA_BYTES = 64
+_MOST_CONTAINERS = 64
 _AK_BITS = range(2048, 4097)
 _LOADED = 16_384  # VMs whose keys stay loaded, at some 4 kB each
 
@@ -86,6 +87,9 @@ def read_claims(report: HclReport, signed_report_data: bytes) -> RuntimeClaims:
         raise refusal("azure.claims_binding", "the hardware did not sign the paravisor's claims")
     if known := _claims.get(report.report_data):
         return known
+    # Any guest can write claims. Deep ones would overflow the stack of whatever prints them.
+    if report.claims.count(b"{") + report.claims.count(b"[") > _MOST_CONTAINERS:
+        raise refusal("azure.claims_format", "the paravisor's claims have too many lists or tables")
     with parsing("azure.claims_format", "the JSON of the paravisor's claims"):
         table = strict_json.loads(report.claims)
         keys = [key for key in table["keys"] if key.get("kid") == layout.AK_KEY_ID]

@@ -1,6 +1,6 @@
 """Did NVIDIA sign this GPU's or switch's evidence, and does it match NVIDIA's references?"""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +38,7 @@ class VerifiedNvidia(Verified):
         return claims | {"rims_match": self.rims_match, "simulated": bool(self.simulator_roots)}
 
 
-def verify_nvidia(part: Part, inquiry: Inquiry) -> VerifiedNvidia:
+def verify_in_steps(part: Part, inquiry: Inquiry) -> Iterator[VerifiedNvidia | None]:
     # 1. Structure only; nothing is believed yet.
     report = parse_report(part.report)
     device = firmware = None
@@ -47,7 +47,9 @@ def verify_nvidia(part: Part, inquiry: Inquiry) -> VerifiedNvidia:
         if "chain.pem" not in part.attachments:
             raise refusal("nvidia.certificate_missing", "the device's chain.pem is missing")
         device = verify_device(part.attachments["chain.pem"], inquiry)
+        yield None
         _check_report(report, device)
+        yield None
         firmware = read_firmware(report, device, inquiry)
         # 3. Nothing is revoked; and the measurements, against the RIMs.
         chain, rims = _weigh_collateral(part.attachments, report, device, firmware, inquiry)
@@ -58,7 +60,7 @@ def verify_nvidia(part: Part, inquiry: Inquiry) -> VerifiedNvidia:
             "simulated": device is not None and device.root in inquiry.simulator_roots,
         }
         raise
-    return VerifiedNvidia(
+    yield VerifiedNvidia(
         identity=device.pdi,
         nonce=report.nonce,
         simulator_roots=inquiry.simulator_roots & {device.root, *rims.roots},

@@ -26,6 +26,7 @@ class Inquiry:
         self.advice = _ADVICE if trust.needs is None else ""  # where nobody is fetching
         self.read: dict[str, tuple[bytes, ...]] = {}
         self.dates: list[datetime] = []  # at which a verdict could change; see `Memory`
+        self.confirmed: set[object] = set()  # earlier verdicts that are found to hold still
         self._trust = trust
         self._answers: dict[Hashable, Any] = {}
 

@@ -37,7 +37,8 @@ class _Earlier(Generic[T]):
                 return False
         if self.circumstances != (inquiry.simulator_roots, inquiry.advice):
             return False
-        _pass_on(self.needs, inquiry)
+        if self.needs:
+            _pass_on(self.needs, inquiry)
         return True
 
 
@@ -52,11 +53,10 @@ class Memory(Generic[T]):
     ) -> T | None:
         """`topic` and `question` hold all the work's inputs, but for those that `fits` compares."""
         for each in self._earlier.get(topic) or ():
-            if (
-                each.question == question
-                and fits(each.answer)
-                and inquiry.once(each, each.holds, inquiry)
-            ):
+            if each.question != question or not fits(each.answer):
+                continue
+            if each in inquiry.confirmed or each.holds(inquiry):
+                inquiry.confirmed.add(each)
                 return each.answer
         return None
 

@@ -157,9 +157,14 @@ class _Nvidia(Accelerator["VerifiedNvidia"]):
     waivable = ("nvidia.rim_mismatch", "nvidia.rim_missing", "nvidia.no_fwid")
 
     def verify(self, part: Part, trust: Trust, inquiry: "Inquiry") -> "VerifiedNvidia":
-        from keyvouch_attest.nvidia.verify import verify_nvidia
+        return next(filter(None, self.in_steps(part, trust, inquiry)))
 
-        return verify_nvidia(part, inquiry)
+    def in_steps(
+        self, part: Part, trust: Trust, inquiry: "Inquiry"
+    ) -> Iterator["VerifiedNvidia | None"]:
+        from keyvouch_attest.nvidia.verify import verify_in_steps
+
+        return verify_in_steps(part, inquiry)
 
     def rules(self) -> type[DeviceRules["VerifiedNvidia"]]:
         from keyvouch_attest.policy.gpus import GpuRules

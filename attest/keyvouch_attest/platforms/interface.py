@@ -1,7 +1,7 @@
 """What a kind of hardware provides. Its verifier and rules are imported on first use."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 from keyvouch_attest.errors import Reason
@@ -51,6 +51,13 @@ class Platform(ABC, Generic[V]):
     @abstractmethod
     def verify(self, part: Part, trust: Trust, inquiry: "Inquiry") -> V:
         """Raise nothing but NotGenuine. `inquiry` is shared by the parts of one machine."""
+
+    def in_steps(self, part: Part, trust: Trust, inquiry: "Inquiry") -> Iterator[V | None]:
+        """`verify`, yielding None wherever other parts may catch up, and at last the result.
+
+        Devices that take each step together find its code still in the processor's cache.
+        """
+        yield self.verify(part, trust, inquiry)
 
     def warnings(self, part: V) -> Iterable[Reason]:
         """Signed facts that hardly any policy accepts."""

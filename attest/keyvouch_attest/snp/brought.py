@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 from uuid import UUID
 
 from keyvouch_attest.pki.refusals import refusal
@@ -18,30 +18,31 @@ _FILE_BY_GUID = {
 }
 
 
-@dataclass(frozen=True)
-class Brought:
+class Brought(NamedTuple):
     """Files and table entries, each PEM or DER."""
 
-    leaves: tuple[bytes, ...]
-    authorities: tuple[bytes, ...]
-    crls: tuple[bytes, ...]
+    leaves: list[bytes]
+    authorities: list[bytes]
+    crls: list[bytes]
 
 
 def gather(attachments: Mapping[str, bytes], signing_key: str) -> Brought:
-    leaf_file = f"{signing_key}.der"
-    files = [item for item in sorted(attachments.items()) if item[0] != "auxblob.bin"]
-    # A host may list both of its keys, but has room for the chain of only one.
-    used = (leaf_file, "chain.pem", "crl.der")
-    files += [item for item in _table(attachments.get("auxblob.bin", b"")) if item[0] in used]
-    leaves = tuple(body for name, body in files if name in ("vcek.der", "vlek.der"))
-    authorities = tuple(body for name, body in files if name == "chain.pem")
-    return Brought(leaves, authorities, tuple(body for name, body in files if name == "crl.der"))
+    brought = Brought([], [], [])
+    places = {"chain.pem": brought.authorities, "crl.der": brought.crls}
+    places["vcek.der"] = places["vlek.der"] = brought.leaves
+    for name, place in places.items():
+        if name in attachments:
+            place.append(attachments[name])
+    if blob := attachments.get("auxblob.bin"):
+        for name, body in _table(blob):
+            # A host may list both of its keys, but has room for the chain of only one.
+            if name in (f"{signing_key}.der", "chain.pem", "crl.der"):
+                places[name].append(body)
+    return brought
 
 
 def _table(blob: bytes) -> Iterator[tuple[str, bytes]]:
-    """Each known entry, under the name that it would have as a file. The table may be empty."""
-    if not blob:
-        return
+    """Each known entry, under the name that it would have as a file."""
     for number in range(min(len(blob) // TABLE_ENTRY.size, _MOST_ENTRIES)):
         guid, offset, size = TABLE_ENTRY.unpack_from(blob, number * TABLE_ENTRY.size)
         if not any(guid):

@@ -1,5 +1,6 @@
 """The SEV-SNP attestation report, versions 2 to 5."""
 
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,10 @@ REPORT_BYTES = 1184
 SIMULATOR_MARK = b"keyvouch simulator"
 
 _SIGNED_BYTES, _SCALAR_BYTES = 0x2A0, 72
+# Version, guest SVN, policy, VMPL, signature algorithm, platform info and key info.
+_NUMBERS = struct.Struct("<IIQ32xII8xQI")
+_MITIGATIONS = struct.Struct("<QQ")
+_PADDING = bytes(REPORT_BYTES - _SIGNED_BYTES - 2 * _SCALAR_BYTES)
 _VERSIONS = range(2, 6)
 _ECDSA_P384_SHA384 = 1
 _POLICY_RESERVED_ONE, _POLICY_MIGRATE_MA, _POLICY_DEBUG = 1 << 17, 1 << 18, 1 << 19
@@ -63,15 +68,15 @@ def signing_key(raw: bytes) -> str:
     """Check the report's structure, and return which key it says has signed it."""
     if len(raw) != REPORT_BYTES:
         raise _malformed(f"is not {REPORT_BYTES} bytes long", f"{len(raw)} bytes")
-    if (version := _number(raw, 0x000, 4)) not in _VERSIONS:
+    version, _, policy, _, algorithm, _, key_info = _NUMBERS.unpack_from(raw)
+    if version not in _VERSIONS:
         raise refusal("snp.report_version", "only report versions 2 to 5 are known", version)
-    if (algorithm := _number(raw, 0x034, 4)) != _ECDSA_P384_SHA384:
+    if algorithm != _ECDSA_P384_SHA384:
         raise _malformed("names an unknown signature algorithm", algorithm)
-    if not _number(raw, 0x008, 8) & _POLICY_RESERVED_ONE:
+    if not policy & _POLICY_RESERVED_ONE:
         raise _malformed("has bit 17 of its guest policy clear")
-    if raw[_SIGNED_BYTES + 2 * _SCALAR_BYTES :].strip(b"\0"):
+    if not raw.endswith(_PADDING):
         raise _malformed("has data after its signature")
-    key_info = _number(raw, 0x048, 4)
     signer = _SIGNING_KEYS.get(key_info >> 2 & 7)
     if signer is None or key_info & _CHIP_KEY_MASKED:
         raise refusal("snp.report_unsigned", "the report says that no VCEK or VLEK signed it")
@@ -100,13 +105,14 @@ def read_report(raw: bytes, product: Product) -> Report:
         build, minor, major = raw[offset : offset + 3]
         return f"{major}.{minor}.{build}"
 
-    version = _number(raw, 0x000, 4)
+    version, guest_svn, policy, vmpl, _, platform_info, _ = _NUMBERS.unpack_from(raw)
+    at_launch, now = _MITIGATIONS.unpack_from(raw, 0x1F8) if version >= 5 else (None, None)
     return Report(
         version=version,
-        guest_svn=_number(raw, 0x004, 4),
-        policy=_number(raw, 0x008, 8),
-        vmpl=_number(raw, 0x030, 4),
-        platform_info=_number(raw, 0x040, 8),
+        guest_svn=guest_svn,
+        policy=policy,
+        vmpl=vmpl,
+        platform_info=platform_info,
         report_data=raw[0x050:0x090],
         measurement=raw[0x090:0x0C0],
         host_data=raw[0x0C0:0x0E0],
@@ -120,8 +126,8 @@ def read_report(raw: bytes, product: Product) -> Report:
         current_firmware=firmware(0x1E8),
         committed_firmware=firmware(0x1EC),
         cpuid=Cpuid(*raw[0x188:0x18B]) if version >= 3 else None,
-        launch_mit_vector=_number(raw, 0x1F8, 8) if version >= 5 else None,
-        current_mit_vector=_number(raw, 0x200, 8) if version >= 5 else None,
+        launch_mit_vector=at_launch,
+        current_mit_vector=now,
     )
 
 

@@ -112,6 +112,8 @@ def check_revocation(
 
 def _choose(leaves: Sequence[Leaf], kind: str, report: Report, inquiry: Inquiry) -> Leaf | None:
     """A host's table may still hold the key of its earlier firmware, beside a fresh file."""
+    if len(leaves) == 1:
+        return leaves[0]
     return min(
         leaves,
         key=lambda leaf: (
