@@ -1,5 +1,6 @@
 """One run, from the first check to the last wipe."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -38,6 +39,7 @@ class Options:
 
 def run(options: Options) -> int:
     """Returns the exit status."""
+    gc.disable()  # the start is mostly imports, which leave no garbage to find
     processes.forbid_core_dumps()
     with ExitStack() as stack:
         storage = stack.enter_context(closing(Storage(options.storage)))
@@ -68,6 +70,8 @@ class _Run:
         from keyvouch.run.server import Server
 
         lease = stack.enter_context(closing(self._attest()))
+        gc.freeze()  # so that neither later collections nor the exit go through them again
+        gc.enable()
         for opening in self._openings:
             opening.decrypt(self._folders[opening.directory], lease.usable_keys().values())
         for folder in self._folders.values():
