@@ -94,9 +94,7 @@ def authenticate(
         machine = verify_machine(evidence, trust)
     except NotGenuine as error:
         if error.awaits_collateral:
-            credence = Credence.COMPANY if needs.proven else Credence.NONE
-            waiting = Appraisal(pending=error.reasons)
-            return Decision(waiting, (), error.collateral, None, needs, credence)
+            return Decision(Appraisal(pending=error.reasons), (), error.collateral, None, needs)
         return Decision(Appraisal(error.reasons), (), error.collateral, None, Needs(needs.proven))
     collateral = tuple(item for part in machine.parts for item in part.collateral)
     if unbound := tuple(_binding_failures(request, evidence, machine)):

@@ -53,6 +53,12 @@ def read_evidence(directories: Iterable[Path]) -> Evidence:
     return Evidence(cpu, devices)
 
 
+def check_unused(directory: Path) -> None:
+    """Older files would be read as part of the evidence."""
+    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise InputError(f"{directory} already exists, and was left as it is")
+
+
 def write_part(directory: Path, part: Part) -> None:
     _write_folder(directory, _files(part))
 
@@ -107,9 +113,8 @@ def _files(part: Part) -> dict[str, bytes]:
 
 
 def _write_folder(directory: Path, files: Mapping[str, bytes]) -> None:
-    """All or nothing, and never among older files, which would be read as part of the evidence."""
-    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
-        raise InputError(f"{directory} already exists, and was left as it is")
+    """All or nothing."""
+    check_unused(directory)
     destination = directory.resolve()
     staging = staging_path(destination)
     try:

@@ -39,9 +39,8 @@ class Credence(IntEnum):
     """How far the rest of a request bears out a report's hearsay."""
 
     NONE = 0
-    COMPANY = 1  # another part of the evidence is under a trusted root
-    WORKLOAD = 2  # a policy lists the measurement
-    MACHINE = 3  # and the chip
+    WORKLOAD = 1  # a policy lists the measurement
+    MACHINE = 2  # and the chip
 
 
 @dataclass
@@ -88,5 +87,6 @@ class Source:
     check: Callable[[Want, bytes, "Inquiry"], Iterable["Collateral"]]
     # The item as files of an evidence folder.
     files: Callable[[Want, bytes], Mapping[str, bytes]]
-    few: bool = False  # so few can exist that even a stranger may ask for them
+    # It checks other items, and so few can exist that even a stranger may ask for them.
+    is_chain: bool = False
     cures: str = ""  # a denial that may only mean that the stored item is not the latest

@@ -117,6 +117,9 @@ class OwnBroker:
     def init(self, *options):
         result = broker_command("init", self.directory, "--listen", "127.0.0.1:0", *options)
         assert result.returncode == 0, result.stderr
+        if "--accept-simulators" not in options:  # it would have the vendors' own addresses
+            with (self.directory / "broker.toml").open("a") as config:
+                config.write("\n[collateral]\nfetch = false\n")
         return self
 
     def __enter__(self):

@@ -3,14 +3,13 @@ from contextlib import closing
 
 import pytest
 
-from keyvouch_attest.sim import SimulatedMachine
 from tests.collateral.mocks import Vendors
 from tests.collateral.sites import Site, fleet_policy, guest_of
 
 
 @pytest.fixture(scope="session")
-def machine(tmp_path_factory):
-    return SimulatedMachine.create(tmp_path_factory.mktemp("simulator"), gpus=2)
+def machine(keyvouch_session):
+    return keyvouch_session.machine
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import tomllib
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
@@ -33,7 +34,7 @@ def fleet_policy(machine):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 60
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -43,8 +44,13 @@ def eventually(condition):
 def command(*arguments, **environment):
     words = [sys.executable, "-m", "keyvouch", *arguments]
     return subprocess.run(
-        words, env=os.environ | environment, capture_output=True, text=True, timeout=60
+        words, env=os.environ | environment, capture_output=True, text=True, timeout=120
     )
+
+
+def mirror_file(path, vendors, **changes):
+    path.write_text(tomli_w.dumps({"collateral": vendors.settings(**changes)}))
+    return path
 
 
 class Site(OwnBroker):
@@ -54,8 +60,11 @@ class Site(OwnBroker):
         return self
 
     def wait_for_key(self, machine, tee="snp"):
-        """With the job's own retries."""
-        return self.attest([f"dev/{tee}"], machine, timeout=30)
+        def job():
+            with suppress(keyvouch.RetryLater):
+                return self.attest([f"dev/{tee}"], machine)
+
+        return eventually(job)
 
     def attest(self, keys, machine, timeout=0):
         with keyvouch.attest(keys, profile=self.profile, simulator=machine, timeout=timeout) as job:

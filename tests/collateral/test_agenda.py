@@ -89,6 +89,27 @@ def test_a_stranger_gets_one_turn_in_a_round_and_bounded_room():
     assert [kind for kind, _, _ in saved] == ["snp-crl"]
 
 
+def test_an_import_makes_room_for_more_machines_where_nothing_is_fetched():
+    agenda = Agenda(lambda _: (), lambda _: False, 2)
+    fleet = [want("snp-vcek", number) for number in range(300)]
+    for expected in (256, 300):
+        for each in fleet:
+            if not agenda.find(each):
+                agenda.note(Needs(unproven={each: None}), Credence.MACHINE, sender=each.name)
+        assert len(agenda.tasks()) == expected
+        agenda.adopt([(task.want, 0) for task in agenda.tasks()], saved=False)
+
+
+def test_other_encodings_of_the_issuers_are_saved_once_a_day():
+    world, saved = World(), []
+    for hour in range(48):
+        encoded = want("tdx-pck-crl", 0)._replace(issuers=(bytes([hour]),))
+        world.agenda.note(Needs({encoded: False}))
+        world.agenda.save(saved.append)
+        world.now += HOUR
+    assert (len(saved), world.agenda.find(encoded).want) == (2, encoded)
+
+
 @pytest.mark.parametrize(("slot", "most"), [("nvidia-ocsp/x", 1), ("nvidia-rim/x", 32)])
 def test_a_slot_is_bounded(slot, most):
     cache = CollateralCache(())

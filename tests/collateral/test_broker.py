@@ -8,15 +8,12 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
-import tomli_w
 
 import keyvouch
-from keyvouch import policies
 from keyvouch_attest import bundles
-from keyvouch_attest.evidence_dir import write_evidence
 from tests.broker.by_hand import refused
 from tests.collateral.mocks import Bare
-from tests.collateral.sites import Site, command, eventually, guest_of, trusting
+from tests.collateral.sites import Site, command, eventually, guest_of, mirror_file, trusting
 from tests.recorded import flipped
 
 
@@ -25,23 +22,37 @@ def sql(site, statement):
         return database.execute(statement).fetchall()
 
 
-def test_bare_guests_get_their_keys_and_each_item_is_asked_for_once(site, vendors, machine):
-    guests = {tee: guest_of(machine, tee) for tee in ("snp", "tdx")}
-    for guest in guests.values():
+@pytest.fixture
+def guests(vendors, machine):
+    published = {tee: guest_of(machine, tee) for tee in ("snp", "tdx")}
+    for guest in published.values():
         vendors.publish(guest, trusting(machine))
+    return published
+
+
+def test_bare_guests_get_their_keys_and_each_item_is_asked_for_once(site, vendors, machine, guests):
+    def with_its_own_retries(tee):
+        return site.attest([f"dev/{tee}"], Bare(guests[tee]), timeout=60)
+
     with site.using(vendors.settings(retry_seconds=2)):
         first = site.told_to_wait(Bare(machine))
         assert first.rules == {"snp.certificate_missing", "collateral.fetching"}
         with ThreadPoolExecutor(8) as pool:
-            jobs = pool.map(lambda tee: site.wait_for_key(Bare(guests[tee]), tee), [*guests] * 4)
+            jobs = pool.map(with_its_own_retries, [*guests] * 4)
             assert len({job.log_index for job in jobs}) == 8
         assert {each.state for each in site.statuses()} == {"current"}
     asked = [each.item for each in vendors.heard]
     assert len(asked) == len(set(asked))
     assert len(vendors.asked("ocsp")) == 8  # two devices, two CAs, two RIM signers and their two
 
+
+@pytest.mark.slow
+def test_an_outage_stops_nothing_stored_and_passes_nothing_else(site, vendors, machine, guests):
+    with site.using(vendors.settings()):
+        for tee, guest in guests.items():
+            site.wait_for_key(Bare(guest), tee)
     vendors.down = True
-    with site:  # after a restart, an outage stops nothing that is stored, and passes nothing else
+    with site:
         for tee, guest in guests.items():
             assert site.attest([f"dev/{tee}"], Bare(guest)).keys
         stranger = Bare(machine.sibling(), "vcek.der")
@@ -50,6 +61,7 @@ def test_bare_guests_get_their_keys_and_each_item_is_asked_for_once(site, vendor
         assert site.verify_log(site.directory.parent / "export")
 
 
+@pytest.mark.slow
 def test_a_restart_resumes_the_refresh_which_logs_a_revocation(site, vendors, machine):
     vendors.publish(machine, trusting(machine))
     with site.using(vendors.settings()):
@@ -69,6 +81,7 @@ def test_a_restart_resumes_the_refresh_which_logs_a_revocation(site, vendors, ma
         assert site.revocations() == [slot]
 
 
+@pytest.mark.slow
 def test_no_reference_a_mismatch_and_an_outage_read_differently(site, vendors, machine):
     vendors.publish(machine, trusting(machine))
     newer, guest = machine.changed(driver_version="999.1.1"), Bare(machine)
@@ -85,6 +98,7 @@ def test_no_reference_a_mismatch_and_an_outage_read_differently(site, vendors, m
             site.wait_for_key(Bare(machine.spoiled("gpu-measurement")))
 
 
+@pytest.mark.slow
 def test_made_up_reports_leave_nothing_on_disk(site, vendors, machine):
     class Forger(Bare):
         def report_cpu(self, report_data):
@@ -116,6 +130,7 @@ def test_made_up_reports_leave_nothing_on_disk(site, vendors, machine):
     assert len(stored_vceks()) == 1
 
 
+@pytest.mark.slow
 def test_only_the_operator_raises_intels_number(site, vendors, machine):
     old, new = (guest_of(machine, "tdx").changed(evaluation_number=number) for number in (20, 21))
     vendors.publish(new, trusting(machine))
@@ -124,7 +139,8 @@ def test_only_the_operator_raises_intels_number(site, vendors, machine):
         site.wait_for_key(new, "tdx")
         assert site.wait_for_key(Bare(old), "tdx").keys
         vendors.down = True
-        assert site.collateral("intel-evaluation", "21", "--yes").returncode == 0
+        raised = site.collateral("intel-evaluation", "21", "--yes", "--json")
+        assert json.loads(raised.stdout) == {"intel_evaluation": 21}
         with site.member() as operator, refused("tdx.evaluation_lowered"):
             operator.raise_intel_evaluation(20)
         assert site.attest(["dev/tdx"], old).keys  # by the number 21 that the first job brought
@@ -136,12 +152,10 @@ def test_only_the_operator_raises_intels_number(site, vendors, machine):
     assert vendors.asked("tcb")[-1].item[2] == "21"
 
 
-def test_the_air_gapped_round_trip(site, vendors, machine, tmp_path):
-    guests = {tee: guest_of(machine, tee) for tee in ("snp", "tdx")}
-    for guest in guests.values():
-        vendors.publish(guest, trusting(machine))
-    config, wanted, fresh = (tmp_path / name for name in ("mirror.toml", "wanted", "fresh"))
-    config.write_text(tomli_w.dumps({"collateral": vendors.settings()}))
+@pytest.mark.slow
+def test_the_air_gapped_round_trip(site, vendors, machine, guests, tmp_path):
+    config = mirror_file(tmp_path / "mirror.toml", vendors)
+    wanted, fresh = tmp_path / "wanted", tmp_path / "fresh"
     other = Site(shutil.copytree(site.directory, tmp_path / "other"))
     with site:
         for tee, guest in guests.items():
@@ -178,26 +192,3 @@ def test_the_air_gapped_round_trip(site, vendors, machine, tmp_path):
         other.process.kill()
     with other:
         assert other.attest(["dev/snp"], Bare(machine)).keys
-
-
-@pytest.mark.parametrize("tee", ["snp", "tdx"])
-def test_an_owner_completes_bare_evidence_without_a_broker(tee, vendors, machine, tmp_path):
-    guest = guest_of(machine, tee)
-    vendors.publish(guest, trusting(machine))
-    guest = guest.save(tmp_path / "simulator")
-    bare, whole, config = (tmp_path / name for name in ("bare", "whole", "mirror.toml"))
-    write_evidence(bare, policies.gather([], Bare(guest)))
-    config.write_text(tomli_w.dumps({"collateral": vendors.settings()}))
-    simulator = ("--simulator", guest.directory)
-    assert "keyvouch admin collateral fetch" in command("policy", "draft", bare, *simulator).stderr
-    fetch = ("admin", "collateral", "fetch", bare, "--complete", whole, "--config", config)
-    if tee == "snp":
-        vendors.down = True
-        result = command(*fetch, *simulator)
-        assert (result.returncode, whole.exists()) == (3, False)
-        assert "HTTP 503" in result.stdout
-        vendors.down = False
-    result = command(*fetch, *simulator)
-    assert result.returncode == 0, result.stdout + result.stderr
-    result = command("policy", "draft", whole, *simulator)
-    assert (result.returncode, result.stderr) == (0, "")

@@ -23,6 +23,8 @@ from tests.collateral.mocks import Answer, Bare, Vendors
 from tests.collateral.sites import eventually, guest_of, trusting
 from tests.recorded import case, flipped, not_made, with_files
 
+TOO_SLOW = "did not answer in time"
+
 
 class Rig:
     """A fetcher with no default addresses."""
@@ -136,7 +138,8 @@ def zipped(body):
         ([redirect("{}")] * 4, "redirects too many times"),
         ([lambda *_: Answer(status=500)], "HTTP 500"),
         ([lambda *_: Answer(status=404)], "does not have it"),
-        ([lambda usual, _: replace(usual, drip_seconds=0.05)], "did not answer in time"),
+        ([lambda *_: Answer(status=410)], "has withdrawn it"),
+        ([lambda usual, _: replace(usual, drip_seconds=0.05)], TOO_SLOW),
         ([lambda *_: Answer(bytes(300_000))], "more than the limit"),
         ([lambda *_: zipped(bytes(10_000_000))], "more than the limit"),
         ([lambda usual, _: replace(usual, headers={"Content-Length": 9999})], "cannot be reached"),
@@ -145,7 +148,7 @@ def zipped(body):
     ],
 )
 def test_only_a_sound_answer_is_stored(script, words, rig, vendors, lacks_crl):
-    made = rig(retry_seconds=60, timeout_seconds=0.3 if "time" in str(words)[-4:] else 20)
+    made = rig(retry_seconds=60, timeout_seconds=0.3 if words == TOO_SLOW else 60)
     vendors.scripts["crl"].extend(script)
     want = made.want(lacks_crl, "snp-crl")
     problem = made.outcome(want)
@@ -184,6 +187,7 @@ def test_stored_collateral_that_has_lapsed_is_no_pass(rig, lacks_crl):
     assert [reason.rule for reason in verify(lacks_crl, later).unchecked] == ["snp.crl_missing"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [lambda: "1", lambda: formatdate(time.time() + 2, usegmt=True)])
 def test_retry_after_holds_back_the_whole_service(after, rig, vendors, lacks_crl):
     vendors.scripts["cert_chain"].append(
@@ -201,6 +205,35 @@ def test_requests_keep_to_the_rate(rig, vendors, lacks_crl):
     made = rig(amd={"url": f"{vendors.url}/amd", "requests_per_second": 5})
     made.supply(replace(lacks_crl, attachments={}))
     assert vendors.heard[2].time - started >= 0.4
+
+
+def test_a_vcek_waits_for_the_chain_that_checks_it(rig, vendors, lacks_crl):
+    vendors.scripts["cert_chain"].append(lambda usual, _: time.sleep(0.1) or usual)
+    made, bare = rig(retry_seconds=60), replace(lacks_crl, attachments={})
+    vcek = made.want(bare, "snp-vcek")
+    made.fetcher.note(made.needs(bare))
+    task = eventually(lambda: made.fetcher.agenda.find(vcek))
+    eventually(lambda: task.rest_until)
+    assert task.problem is None
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks9"])
+def test_a_proxy_is_used_or_named_as_the_cause(scheme, rig, vendors, lacks_crl, monkeypatch):
+    monkeypatch.setenv("http_proxy", vendors.url.replace("http", scheme))
+    monkeypatch.setenv("no_proxy", "")
+    made = rig(retry_seconds=60, amd={"url": "http://mirror.invalid/amd"})
+    problem = made.outcome(made.want(lacks_crl, "snp-crl"))
+    assert problem is None if scheme == "http" else "a proxy variable" in problem.message
+
+
+def test_a_pccs_gets_intels_header_with_every_request(rig, vendors, machine, tmp_path):
+    (tmp_path / "key").write_text("canary")
+    (tmp_path / "key").chmod(0o600)
+    guest = guest_of(machine, "tdx")
+    vendors.publish(guest, trusting(guest))
+    made = rig(trusting(guest), intel=vendors.settings()["intel"] | {"api_key_file": "key"})
+    made.supply(with_files(guest.report_cpu(bytes(64)), dict.fromkeys(COLLATERAL_FILES)))
+    assert [each.headers["Ocp-Apim-Subscription-Key"] for each in vendors.heard] == ["canary"] * 4
 
 
 def test_an_api_key_stays_with_its_host_and_tls_is_never_dropped(rig, vendors, machine, tmp_path):
@@ -243,16 +276,20 @@ def test_no_vendor_is_asked_on_behalf_of_a_simulator(machine, tmp_path):
     ]
     with closing(Fetcher(defaults, settings, cache, None, None)) as fetcher:
 
-        def is_asked(part, trust):
+        def is_asked(part, trust, credence=Credence.MACHINE):
             needs = Needs()
             with suppress(NotGenuine):
                 verify(part, replace(trust, needs=needs))
-            fetcher.note(needs)
+            fetcher.note(needs, credence)
             return any(not isinstance(fetcher.agenda.take(s.name), float) for s in defaults)
 
         for part, roots in itertools.product(parts, (frozenset(), machine.roots | tdx.roots)):
             assert not is_asked(part, replace(trusting(machine), simulator_roots=roots))
-        assert is_asked(*case("snp/genoa-v5"))
+        real, trust = case("snp/genoa-v5")
+        assert is_asked(replace(real, attachments={}), trust, Credence.NONE)  # as for a token
+    with pytest.raises(NotGenuine) as caught:
+        verify(Bare(machine).report_cpu(bytes(64)), trust)
+    assert caught.value.rules == {"snp.untrusted_root"}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from keyvouch_attest.snp.report import (
     _POLICY_RESERVED_ONE,
     _SCALAR_BYTES,
     REPORT_BYTES,
+    SIMULATOR_MARK,
 )
 
 _TCB_LAYOUTS = {product.name: product.tcb_layout for product in PRODUCTS}
@@ -61,7 +62,7 @@ def _body(cpu: SnpSpec, report_data: bytes) -> bytes:
         cpu.measurement,
         cpu.host_data,
         cpu.id_key_digest,
-        pki.derive(32, "report id", cpu.chip),
+        SIMULATOR_MARK + pki.derive(32 - len(SIMULATOR_MARK), "report id", cpu.chip),
         b"\xff" * 32,  # the migration agent's report id
         _tcb(cpu.product, cpu.reported_tcb),
         model.cpuid if cpu.report_version >= 3 else b"",

@@ -33,7 +33,7 @@ def judge(broker: Broker, decide: Callable[..., Decision], sender: str) -> Judge
     # A denial is not final while the vendor may have a later word than the stored one.
     waiting = denials or decision.appraisal.pending
     if waiting and fetcher.may_cure((each.rule for each in denials), needs, time_ms / 1000):
-        raise RetryLater([*for_job(waiting), *fetcher.explain(needs, decision.credence)])
+        raise RetryLater([*for_job(waiting), *fetcher.explain(needs)])
     if decision.machine is None:
         raise Denied(for_job(denials))
 

@@ -89,7 +89,7 @@ class Agenda:
                 news = True
                 if task := self._tasks.get(want.id):
                     self._hurry(task, now)
-                elif SOURCES[want.kind].few:
+                elif SOURCES[want.kind].is_chain:
                     self._track(want, now, urgent=True)
                 elif self._may_ask(want, now):
                     self._queues_of(want).lobby.enter(want, credence, sender)
@@ -164,12 +164,15 @@ class Agenda:
                 return False
             self._track(want, now, urgent=lacking or not self._held(want), at_once=lacking)
             return True
-        if now - task.seen > DAY_SECONDS or want != task.want:
-            task.want, task.seen, self._unsaved[want.id] = want, now, task
+        task.want = want
+        # Not for each change of issuers, or a stranger's many encodings would all be saved.
+        if now - task.seen > DAY_SECONDS:
+            task.seen, self._unsaved[want.id] = now, task
         return lacking and self._hurry(task, now)
 
     def _track(self, want: Want, seen: float, *, urgent: bool, at_once: bool = False) -> None:
         task = self._tasks[want.id] = self._unsaved[want.id] = Task(want, seen)
+        self._queues_of(want).lobby.leave(want)
         self._queue(task, self._now() if at_once else self._half_life(task), urgent=urgent)
 
     def _hurry(self, task: Task, now: float) -> bool:

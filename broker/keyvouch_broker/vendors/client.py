@@ -26,7 +26,7 @@ _PAUSE_DOUBLINGS = 5
 # These speak of the whole service. Any other status may be one request's fault, and a stranger
 # can choose a request.
 _OVERLOADED = {429, 502, 503, 504}
-_ABSENT = {404, 410}
+_ABSENT = {404: "does not have it", 410: "has withdrawn it"}
 
 
 class Client:
@@ -89,7 +89,7 @@ class Client:
             raise self._outage(f"answers HTTP {status}")
         self._failures = 0
         if status in _ABSENT:
-            raise self._error(UNPUBLISHED, f"does not have it (HTTP {status})")
+            raise self._error(UNPUBLISHED, f"{_ABSENT[status]} (HTTP {status})")
         if status != httpx.codes.OK:
             raise self._error(UNAVAILABLE, f"answers HTTP {status}")
 
@@ -111,11 +111,15 @@ class Client:
 
     def _open(self) -> httpx.AsyncClient:
         if self._http is None:
-            self._http = httpx.AsyncClient(
-                verify=self.service.tls or True,
-                timeout=None,  # noqa: S113
-                trust_env=not is_loopback(self.service.url),
-            )
+            try:
+                self._http = httpx.AsyncClient(
+                    verify=self.service.tls or True,
+                    timeout=None,  # noqa: S113
+                    trust_env=not is_loopback(self.service.url),
+                )
+            except (ImportError, OSError, ValueError):  # the text may quote a proxy's address
+                cause = "a proxy variable, such as a SOCKS one, or SSL_CERT_FILE is unusable"
+                raise self._outage(f"cannot be reached ({cause})") from None
         return self._http
 
     def _wait_for(self, seconds: float) -> None:

@@ -5,6 +5,7 @@ It takes an `Errand` on standard input, and answers with an `Errand.Result` on s
 
 import logging
 import os
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from pathlib import Path
 from keyvouch_attest import bundles, messages, wire
 from keyvouch_attest.errors import InputError, Reason
 from keyvouch_attest.evidence import Evidence, NotGenuine, Part, Trust
-from keyvouch_attest.evidence_dir import read_parts, write_evidence, write_part
+from keyvouch_attest.evidence_dir import check_unused, read_parts, write_evidence, write_part
 from keyvouch_attest.sources import SOURCES
 from keyvouch_attest.terminal import run_command
 from keyvouch_attest.verifier import verify
@@ -105,6 +106,8 @@ def _perform(errand: Errand) -> Errand.Result:
     found = (read_parts([folder]) for folder in folders)
     parts = [part for cpu, devices in found for part in (cpu, *devices) if part]
     machine = _one_machine(folders) if errand.complete else None
+    if errand.complete:
+        check_unused(_path(errand.complete))
     if errand.output:
         bundles.check_replaceable(_path(errand.output))
 
@@ -149,6 +152,7 @@ def _write(directory: Path, parts: Sequence[Part]) -> None:
 
 def _main() -> None:
     logging.basicConfig(level=logging.ERROR)  # the result says what the warnings would
+    signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))  # with no traceback
     result = _perform(wire.parse(Errand, sys.stdin.buffer.read()))
     sys.stdout.buffer.write(result.SerializeToString())
 

@@ -74,11 +74,6 @@ class Fetcher:
         return client is not None and not (client.service.is_vendor and want.simulator_roots)
 
     def note(self, needs: Needs, credence: Credence = Credence.NONE, sender: str = "") -> None:
-        if needs.unproven:
-            heard = {
-                want: said for want, said in needs.unproven.items() if self._hears(want, credence)
-            }
-            needs = replace(needs, unproven=heard)
         if self.agenda.note(needs, credence, sender):
             self._wake()
 
@@ -101,14 +96,13 @@ class Fetcher:
             self.note(needs)
         return known != [self._cache.items(slot) for slot in want.slots]
 
-    def explain(self, needs: Needs, credence: Credence) -> list[Reason]:
+    def explain(self, needs: Needs) -> list[Reason]:
         """For a job: what became of each item that it waits for."""
         reasons = []
-        for want in needs.lacking:
-            if self.fetches(want) and (want in needs.proven or self._hears(want, credence)):
-                task = self.agenda.find(want)
-                problem = task.problem if task else None
-                reasons.append(_reason(want, problem, answered=bool(task and task.answered)))
+        for want in filter(self.fetches, needs.lacking):
+            task = self.agenda.find(want)
+            problem = task.problem if task else None
+            reasons.append(_reason(want, problem, answered=bool(task and task.answered)))
         return reasons
 
     def may_cure(self, rules: Iterable[str], needs: Needs, since: float) -> bool:
@@ -119,11 +113,6 @@ class Fetcher:
             if task and (task.failed or not task.answered < since < task.rest_until):
                 curable.add(SOURCES[want.kind].cures)
         return curable.issuperset(rules)
-
-    def _hears(self, want: Want, credence: Credence) -> bool:
-        """A bare report that nothing bears out may be a simulator's, so only a mirror is asked."""
-        client = self._clients.get(SOURCES[want.kind].service)
-        return credence > Credence.NONE or client is None or not client.service.is_vendor
 
     def _wake(self) -> None:
         for event in self._news.values():
@@ -154,6 +143,8 @@ class Fetcher:
                 client.take_turn()
                 fetch = group.create_task(self._attempt(client, task))
                 fetch.add_done_callback(lambda _: lanes.release())
+                if SOURCES[task.want.kind].is_chain:  # the next answer may need it
+                    await fetch
 
     async def _next(self, client: "Client") -> Task:
         """Chosen only when it can be sent, so that a more urgent one can still go first."""

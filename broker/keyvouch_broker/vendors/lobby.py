@@ -28,6 +28,13 @@ class Lobby:
             if len(line) > _MOST_WANTS:
                 line.popitem(last=False)
 
+    def leave(self, want: Want) -> None:
+        """Where nothing is fetched, only this makes room."""
+        for lines in self._lines.values():
+            for sender, line in list(lines.items()):
+                if line.pop(want.id, None) and not line:
+                    del lines[sender]
+
     def take(self) -> Want | None:
         for lines in self._lines.values():
             if lines:

@@ -14,6 +14,7 @@ from keyvouch_attest.documents import Document, read_text
 from keyvouch_attest.errors import InputError
 
 _KEY_FILE_BYTES = 16_384
+_INTEL_KEY = ("Ocp-Apim-Subscription-Key", "")
 _PCCS_ROOT_CRL = "sgx/certification/v4/rootcacrl"
 
 
@@ -21,24 +22,20 @@ class _Vendor(NamedTuple):
     title: str
     url: str
     requests_per_second: float
-    key_header: str = "Authorization"
-    key_prefix: str = "Bearer "
+    key_header: tuple[str, str] = ("Authorization", "Bearer ")  # its name, and the value's start
 
 
 # Only AMD's limit is known. The others are set low, and a 429 slows them further.
 _VENDORS = {
     "amd": _Vendor("AMD's key distribution service", "https://kdsintf.amd.com/", 0.1),
     "intel": _Vendor(
-        "Intel's certification service",
-        "https://api.trustedservices.intel.com/",
-        1,
-        "Ocp-Apim-Subscription-Key",
-        "",
+        "Intel's certification service", "https://api.trustedservices.intel.com/", 1, _INTEL_KEY
     ),
     "intel_root_crl": _Vendor(
         "Intel's root CRL service",
         "https://certificates.trustedservices.intel.com/IntelSGXRootCA.der",
         1,
+        _INTEL_KEY,
     ),
     "nvidia_rim": _Vendor("NVIDIA's RIM service", "https://rim.attestation.nvidia.com/", 2),
     "nvidia_ocsp": _Vendor("NVIDIA's OCSP service", "https://ocsp.ndis.nvidia.com/", 20),
@@ -123,8 +120,8 @@ def _service(name: str, settings: ServiceSettings, folder: Path) -> Service:
     if settings.api_key_file:
         if urlsplit(url).scheme != "https" and not is_loopback(url):
             raise InputError(f"collateral.{name} has an API key, so its url must be https")
-        key = _read_key(folder / settings.api_key_file)
-        credentials[vendor.key_header] = vendor.key_prefix + key
+        header, prefix = vendor.key_header
+        credentials[header] = prefix + _read_key(folder / settings.api_key_file)
     rate = settings.requests_per_second or vendor.requests_per_second
     tls = _read_ca(folder / settings.ca) if settings.ca else None
     return Service(name, vendor.title, url, rate, _is_vendors(url), tls, credentials)

@@ -182,6 +182,7 @@ def raise_intel_evaluation(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
     profile: ProfileOption = None,
     identity: IdentityOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Judge TDX machines by this TCB evaluation data number. It is logged, and never goes down.
 
@@ -193,7 +194,10 @@ def raise_intel_evaluation(
         typer.confirm(question, abort=True, err=True)
     with connect(profile, identity) as operator:
         operator.raise_intel_evaluation(number)
-    say(f"Intel's evaluation number is now {number}")
+    if as_json:
+        print_json({"intel_evaluation": number})
+    else:
+        say(f"Intel's evaluation number is now {number}")
 
 
 def _plain(status: "CollateralStatus") -> dict[str, Any]:
