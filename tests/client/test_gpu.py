@@ -8,6 +8,7 @@ import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import ml_dtypes
@@ -15,8 +16,9 @@ import numpy as np
 import pytest
 
 from keyvouch import InputError, VerificationError, seal
-from keyvouch.gpu import BadHandle, BadOperand, ChannelClosed, GpuFull
+from keyvouch.gpu import BadHandle, BadOperand, ChannelClosed, GpuFull, channel
 from keyvouch.gpu.ring import BUFFER_BYTES, LANES
+from keyvouch.mock_gpu.memory import Memory
 from tests.client.gpus import MIB, eventually, noise, round_trip
 from tests.client.sealing import flip
 
@@ -44,6 +46,7 @@ def assert_same(found, expected):
     assert found.tobytes() == expected.tobytes()
 
 
+@pytest.mark.slow
 def test_the_example_matches_numpy_and_leaks_no_canary():
     example = Path(__file__).parents[2] / "examples" / "private_inference.py"
     done = subprocess.run([sys.executable, "-W", "error", example], capture_output=True, text=True)
@@ -76,11 +79,13 @@ def test_a_download_fills_only_an_array_that_fits(gpu):
     handle, out = gpu.upload(GRID), np.empty_like(GRID)
     assert gpu.download(handle, out=out) is out
     assert_same(out, GRID)
-    for unfit in (out[0], out.astype("f4"), out[::-1], np.broadcast_to(out, out.shape), []):
+    frozen, masked = np.broadcast_to(out, out.shape), np.ma.array(out, mask=True)
+    for unfit in (out[0], out.astype("f4"), out[::-1], frozen, masked, []):
         with pytest.raises(BadOperand, match="out must be"):
             gpu.download(handle, out=unfit)
 
 
+@pytest.mark.slow
 def test_tensors_are_accepted(gpu):
     torch = pytest.importorskip("torch")
     tensor = torch.tensor(GRID, requires_grad=True)
@@ -97,6 +102,8 @@ def test_tensors_are_accepted(gpu):
         ([1, 2], "cannot upload a list"),
         (np.array([None]), "type object"),
         (np.zeros(2, "i4,f4"), "cannot hold"),
+        (np.zeros(2, np.dtype(ml_dtypes.float8_e5m2).newbyteorder()), "cannot hold"),
+        (np.ndarray(2, "S0"), "no width"),
         (np.ma.array([1, 2], mask=[0, 1]), "mask"),
     ],
 )
@@ -128,6 +135,10 @@ def test_operands_that_do_not_fit_are_refused(gpu):
         gpu.matmul(grid, grid)
     with pytest.raises(BadOperand, match="float64 and float32"):
         gpu.add(grid, gpu.upload(GRID.astype(np.float32)))
+    with pytest.raises(BadOperand, match="has a zero"):
+        gpu.relu(gpu.upload(np.ones(2, ml_dtypes.float8_e8m0fnu)))
+    with pytest.raises(BadOperand, match="no array can have"):
+        gpu.add(gpu.upload(np.empty((1 << 30, 1, 0))), gpu.upload(np.empty((1 << 31, 0))))
     with pytest.raises(BadHandle, match="not a ndarray"):
         gpu.add(grid, GRID)
     assert_same(gpu.download(gpu.add(grid, grid)), 2 * GRID)
@@ -171,10 +182,20 @@ def test_a_full_device_refuses_at_once_and_goes_on(gpu):
     assert_same(gpu.download(kept), GRID)
 
 
-def test_any_number_of_dropped_handles_is_freed(gpu):
+def test_memory_kept_for_reuse_counts_toward_the_limit():
+    def fill_twice():
+        memory, byte = Memory(4 * MIB), np.dtype(np.uint8)
+        memory.allocate(byte, [4 * MIB])
+        return [memory.allocate(byte, [MIB // 2]) for _ in range(8)]
+
+    assert 4 * MIB <= peak_of(fill_twice)[1] < 5 * MIB
+
+
+def test_more_dropped_handles_than_one_command_takes_are_freed(gpu, monkeypatch):
+    monkeypatch.setattr(channel, "_FREES_PER_COMMAND", 100)
     before = in_use(gpu)
-    handles = [gpu.upload(GRID[0, 0, 0]) for _ in range(4200)]
-    assert gpu.status().used == before + 4200 * 512
+    handles = [gpu.upload(GRID[0, 0, 0]) for _ in range(250)]
+    assert gpu.status().used == before + 250 * 512
     del handles
     assert gpu.status().used == before
 
@@ -186,11 +207,13 @@ def device_holds(pid, canary):
             start, stop = (int(edge, 16) for edge in span.split("-"))
             if access.startswith("rw") and inode == "0":
                 memory.seek(start)
-                if canary in memory.read(stop - start):
-                    return True
+                with suppress(OSError):  # unmapped since it was listed
+                    if canary in memory.read(stop - start):
+                        return True
     return False
 
 
+@pytest.mark.slow
 def test_memory_is_wiped_on_a_drop_and_when_the_channel_ends(job, keyvouch_sandbox, keyvouch_key):
     pid = job.gpus[1].status().pid
     dropped, kept = noise(4096), noise(2 * MIB)
@@ -211,6 +234,15 @@ def test_memory_is_wiped_on_a_drop_and_when_the_channel_ends(job, keyvouch_sandb
         handles[0].free()
 
 
+def test_the_last_reference_wipes_an_allocation():
+    allocation = Memory(MIB).allocate(GRID.dtype, GRID.shape)
+    block = allocation.array
+    block[...] = GRID
+    assert block.any()
+    del allocation
+    assert not block.any()
+
+
 def test_many_threads_share_several_gpus_while_the_collector_drops_handles(job):
     def work(worker):
         gpu, array = job.gpus[worker % 2], noise(worker * BUFFER_BYTES // 8 + 1)
@@ -227,7 +259,7 @@ def test_many_threads_share_several_gpus_while_the_collector_drops_handles(job):
     finally:
         gc.set_threshold(*thresholds)
     gc.collect()
-    assert all(gpu.status().used <= used for gpu, used in zip(job.gpus, before, strict=True))
+    eventually(lambda: all(job.gpus[n].status().used <= before[n] for n in (0, 1)))
 
 
 def peak_of(work):

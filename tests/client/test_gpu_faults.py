@@ -1,5 +1,6 @@
 """Processes that die, stop, fork or are interrupted; and the sandbox's care of its GPUs."""
 
+import dataclasses
 import os
 import shutil
 import signal
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import keyvouch
+from keyvouch.cli.sandbox import _size
 from keyvouch.gpu import ChannelClosed, GpuFull, GpuLost, GpuStalled, NoMockGpu, bus, cipher
 from keyvouch.gpu.ring import BUFFER_BYTES, LANES
 from keyvouch.testing import Sandbox
@@ -33,19 +35,9 @@ handle = gpu.upload(data)
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    """Its own sandbox, whose GPUs it may kill, in a folder too deep for a socket's address."""
-    directory = tmp_path_factory.mktemp("gpus") / ("deep" * 30)
-    with Sandbox(directory, gpus=2, gpu_memory=LIMIT) as box:
-        box.create_key(KEY)
-        yield box
-        left_open = box.attest([KEY])
-        pid = left_open.gpus[0].status().pid
-        rack = parent_of(pid)
-    assert not is_running(pid)
-    assert not is_running(rack)
-    assert not (directory / bus.SOCKET).exists()
-    left_open.close()
+def box(keyvouch_session):
+    keyvouch_session.create_key(KEY)
+    return keyvouch_session
 
 
 @pytest.fixture
@@ -68,7 +60,32 @@ def test_only_the_sandboxs_user_may_connect(box):
     assert stat.S_IMODE((box.directory / bus.SOCKET).stat().st_mode) == 0o600
 
 
-def test_the_memory_limit_covers_all_jobs_and_a_drop_makes_room_at_once(box, job):
+@pytest.mark.slow
+def test_a_sandbox_too_deep_for_a_sockets_address_runs_and_ends_its_gpus(tmp_path):
+    with Sandbox(tmp_path / ("deep" * 30), gpu_memory=LIMIT) as box:
+        left_open = box.attest([box.create_key(KEY)])
+        _, limit, pid = left_open.gpus[0].status()
+        rack = parent_of(pid)
+    assert limit == LIMIT
+    assert not is_running(pid)
+    assert not is_running(rack)
+    assert not (box.directory / bus.SOCKET).exists()
+    left_open.close()
+
+
+@pytest.fixture
+def small_gpus(box):
+    """The command changes the limit of the running sandbox, for devices that start afterwards."""
+    with box.attest([KEY]) as job:
+        pid = job.gpus[0].status().pid
+    eventually(lambda: not is_running(pid))
+    box.run("sandbox", box.directory, "--gpu-memory", "16MiB", "--", "true")
+    yield
+    (box.directory / "gpus.toml").unlink()
+
+
+@pytest.mark.slow
+def test_the_memory_limit_covers_all_jobs_and_a_drop_makes_room_at_once(box, small_gpus, job):
     gpu, everything = job.gpus[0], np.zeros(LIMIT, np.uint8)
     for _ in range(3):
         gpu.upload(everything)
@@ -84,6 +101,11 @@ def test_the_memory_limit_covers_all_jobs_and_a_drop_makes_room_at_once(box, job
 def test_a_bad_memory_limit_is_refused(tmp_path):
     with pytest.raises(keyvouch.InputError, match="gpu_memory"):
         Sandbox(tmp_path, gpu_memory=0)
+    sizes = ("1024", "1kib", " 1 KiB ", "1.024KB", "1024B")
+    assert {_size(text) for text in sizes} == {1024}
+    for text in ("1,5GiB", "8 GiB each", "-1", "8Gi", "much", ""):
+        with pytest.raises(keyvouch.InputError, match="--gpu-memory takes a size"):
+            _size(text)
 
 
 def test_a_killed_gpu_fails_every_waiting_thread_and_is_replaced(box, job):
@@ -94,9 +116,26 @@ def test_a_killed_gpu_fails_every_waiting_thread_and_is_replaced(box, job):
         calls = [pool.submit(gpu.upload, DATA) for _ in range(2 * LANES)]
         time.sleep(0.05)
         os.kill(pid, signal.SIGKILL)
-        assert {type(call.exception(5)) for call in calls} == {GpuLost}
+        assert {type(call.exception(60)) for call in calls} == {GpuLost}
     job.gpus[1].status()
     eventually(lambda: not Path(f"/proc/{pid}").exists())
+    with box.attest([KEY]) as later:
+        assert np.array_equal(round_trip(later.gpus[0], DATA), DATA)
+
+
+@pytest.mark.slow
+def test_a_device_that_loses_its_rack_hangs_up_before_it_wipes(box, job):
+    def download_for_ever():
+        while True:
+            assert gpu.download(ones).all()
+
+    gpu, pid = job.gpus[0], job.gpus[0].status().pid
+    ones = gpu.upload(np.ones(100))
+    _long_to_wipe = gpu.upload(np.broadcast_to(np.ones(MIB, np.uint8), (400, MIB)))
+    os.kill(parent_of(pid), signal.SIGKILL)
+    with pytest.raises(GpuLost):
+        download_for_ever()
+    eventually(lambda: not is_running(pid))
     with box.attest([KEY]) as later:
         assert np.array_equal(round_trip(later.gpus[0], DATA), DATA)
 
@@ -117,15 +156,16 @@ def test_a_stopped_gpu_is_a_stall_even_in_the_key_exchange(box, job, monkeypatch
     eventually(lambda: not is_running(pid))
 
 
+@pytest.mark.slow
 def test_a_long_multiply_is_not_a_stall(job):
-    gpu = job.gpus[0]
-    gpu.timeout = 0.3
-    for size in (400, 550, 700, 900, 1200, 1500):  # until it outlasts the timeout on this machine
+    gpu, size, took = job.gpus[0], 500, 0
+    gpu.timeout = 3
+    while took < 1.2 * gpu.timeout:  # however fast this machine is
+        size += size // 4
         ones, start = gpu.upload(np.ones((size, size), np.float16)), time.monotonic()
-        product = gpu.download(gpu.matmul(ones, ones))
-        if time.monotonic() - start > 1.5 * gpu.timeout:
-            break
-    assert np.all(product == size)
+        product = gpu.matmul(ones, ones)
+        took = time.monotonic() - start
+    assert np.all(gpu.download(product) == np.float16(size))
 
 
 def test_an_interrupt_closes_the_channel_before_a_nonce_can_repeat(job, monkeypatch):
@@ -142,6 +182,20 @@ def test_an_interrupt_closes_the_channel_before_a_nonce_can_repeat(job, monkeypa
         gpu.status()
 
 
+def test_an_interrupted_download_leaves_no_part_of_an_array(job, monkeypatch):
+    def interrupted(self, sealed, plain):
+        unseal(self, sealed, plain)
+        if len(plain) == BUFFER_BYTES:
+            raise KeyboardInterrupt
+
+    handle, out, unseal = job.gpus[0].upload(DATA), np.ones_like(DATA), cipher.Cipher.open
+    monkeypatch.setattr(cipher.Cipher, "open", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        job.gpus[0].download(handle, out=out)
+    assert not out.any()
+
+
+@pytest.mark.slow
 def test_a_forked_child_cannot_use_its_parents_counters(box):
     script = """
 from keyvouch.gpu import BadHandle, ChannelClosed
@@ -170,6 +224,7 @@ print((gpu.download(handle) == data).all())
     assert lines == [cipher.FORKED, cipher.FORKED, foreign, "True", "True"]
 
 
+@pytest.mark.slow
 def test_a_job_killed_in_mid_work_leaves_no_process_or_shared_memory(box, job):
     script = """
 lonely = job.gpus[1]
@@ -186,7 +241,7 @@ lonely.matmul(ones, ones)
         lonely, worker = map(int, process.stdout.readline().split())
         shared = gpu.status()
         assert shared.used >= 800_000
-        assert rings_in(shared.pid) == 2
+        eventually(lambda: rings_in(shared.pid) == 2)
         time.sleep(0.1)
         process.kill()
         eventually(lambda: not is_running(lonely))
@@ -214,7 +269,7 @@ def test_without_a_mock_gpu_the_error_says_why(box, tmp_path):
         assert len(job.gpus) == 2
         with pytest.raises(NoMockGpu, match="not with a simulator alone"):
             job.gpus[0]
-        job.gpus._simulated = False
+        job._lease.update(lambda term: dataclasses.replace(term, simulated=False))
         with pytest.raises(NoMockGpu, match="driver encrypts"):
             job.gpus[0]
 

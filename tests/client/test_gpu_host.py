@@ -3,6 +3,7 @@
 import dataclasses
 import fcntl
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,20 +15,33 @@ from hypothesis import strategies as st
 from keyvouch.gpu import ChannelTampered, GpuNotAttested, GpuStalled, cipher, handshake
 from keyvouch.gpu.channel import Channel
 from keyvouch.gpu.client import Gpu
-from keyvouch.gpu.ring import BELL, BUFFER_BYTES, LANES, SEALED_BYTES, SLOTS, Direction, Ring
+from keyvouch.gpu.ring import (
+    BELL,
+    BUFFER_BYTES,
+    LANES,
+    SEALED_BYTES,
+    SLOTS,
+    Direction,
+    Doorbell,
+    Ring,
+    doorbell_pair,
+)
 from keyvouch.testing import HostileHost
 from keyvouch.testing.relay import Relay
 from keyvouch_attest.sim.device_keys import device_keys
-from tests.client.gpus import noise, round_trip
+from tests.client.gpus import eventually, noise, round_trip
 
-DATA = noise(3 * BUFFER_BYTES)
+DATA = noise(2 * BUFFER_BYTES + 100)
 EDGES = [0, 16, *(count * BUFFER_BYTES for count in range(1, SLOTS + 2))]
 AROUND_EDGES = sorted({max(0, edge + step) for edge in EDGES for step in (-16, -1, 0, 1, 16)})
 
 
 @pytest.fixture(scope="module")
 def key(keyvouch_session):
-    return keyvouch_session.create_key("dev/gpu-host")
+    key = keyvouch_session.create_key("dev/gpu-host")
+    with keyvouch_session.attest([key]) as job:
+        list(job.gpus)  # so that the devices' processes last from test to test
+        yield key
 
 
 @pytest.fixture
@@ -45,11 +59,20 @@ def job(host, key):
 def test_the_host_sees_every_byte_but_no_data_or_command(host, job):
     gpu, array = job.gpus[0], np.frombuffer(b"canary: 16 bytes" * 50_000, np.uint8)
     assert round_trip(gpu, array).tobytes() == array.tobytes()
+    assert gpu._channel._ring.memory.find(b"canary: ", 0) == -1
     job.close()
     for direction in Direction:
         assert sum(len(b.data) for b in host.buffers if b.direction == direction) > array.nbytes
     assert host.saw(host.buffers[-1].data[:16])
     assert not any(map(host.saw, (b"canary: ", b"upload", b"uint8", b"number")))
+
+
+def test_lengths_do_not_tell_commands_apart(host, job):
+    gpu = job.gpus[0]
+    first, second = gpu.upload(np.ones((2, 2), "f2")), gpu.upload(np.ones((30, 30), "c16"))
+    host.buffers.clear()
+    gpu.status(), gpu.relu(first), gpu.matmul(second, second)
+    assert len({len(buffer.data) for buffer in host.buffers}) == 1
 
 
 def test_the_host_would_see_a_channel_that_did_not_encrypt(host, job, monkeypatch):
@@ -66,20 +89,22 @@ def test_the_host_would_see_a_channel_that_did_not_encrypt(host, job, monkeypatc
 @pytest.mark.parametrize("toward", ["gpu", "job"])
 @pytest.mark.parametrize("attack", ["flip", "replay", "reorder", "drop", "reflect", "swap-gpus"])
 def test_an_attack_on_data_closes_the_channel(host, job, attack, toward):
-    gpu = job.gpus[0]
+    gpu, spared = job.gpus[0], DATA if attack == "swap-gpus" else DATA[:100]
     # Kept, since the free of a dropped handle would cross the host too.
-    handle, other = (each.upload(DATA) for each in job.gpus)
+    handle, other = gpu.upload(DATA), job.gpus[1].upload(spared)
     out = gpu.download(handle)
-    assert np.array_equal(out, job.gpus[1].download(other))
     assert np.array_equal(out, DATA)
+    assert np.array_equal(job.gpus[1].download(other), spared)
     host.attack(attack, toward=toward, skip=2)
     with pytest.raises(ChannelTampered, match="host"):
         gpu.upload(DATA) if toward == "gpu" else gpu.download(handle, out=out)
     assert host.attacks_made == 1
     assert toward == "gpu" or not out.any()
+    out.fill(1)
     with pytest.raises(ChannelTampered):
-        gpu.download(handle)
-    assert np.array_equal(job.gpus[1].download(other), DATA)
+        gpu.download(handle, out=out)
+    assert not out.any()
+    assert np.array_equal(job.gpus[1].download(other), spared)
 
 
 @pytest.mark.parametrize("toward", ["gpu", "job"])
@@ -92,7 +117,7 @@ def test_an_attack_on_data_closes_the_channel(host, job, attack, toward):
 )
 def test_an_attack_on_a_command_or_reply_closes_the_channel(host, job, attack, error, toward):
     gpu = job.gpus[0]
-    for control in job.gpus:
+    for control in job.gpus if attack == "swap-gpus" else [gpu]:
         control.status()
     gpu.timeout = 0.1 if error is GpuStalled else 10
     host.attack(attack, toward=toward)
@@ -121,14 +146,14 @@ def test_a_reply_on_another_lane_is_missed_on_its_own(host, job):
 
 @pytest.mark.parametrize("toward", ["gpu", "job"])
 def test_a_buffer_that_changes_while_it_is_read_never_gives_wrong_data(host, job, toward):
-    def until_caught():
-        for _ in range(200):
-            assert np.array_equal(round_trip(job.gpus[0], DATA), DATA)
+    def intact():
+        assert np.array_equal(round_trip(job.gpus[0], DATA), DATA)
+        host.buffers.clear()
 
-    assert np.array_equal(round_trip(job.gpus[0], DATA), DATA)
+    intact()
     host.attack("race", toward=toward)
     with pytest.raises(ChannelTampered):
-        until_caught()
+        eventually(intact)  # never true: it goes on until the host wins a race
 
 
 def test_the_cipher_never_touches_shared_memory(job, monkeypatch):
@@ -150,8 +175,14 @@ def test_the_cipher_never_touches_shared_memory(job, monkeypatch):
 @pytest.mark.parametrize("direction", Direction)
 @pytest.mark.parametrize(
     "bell",
-    [BELL.pack(2, 15), BELL.pack(2, SEALED_BYTES + 1), BELL.pack(1 << 63, 0), b"?", bytes(99)],
-    ids=["short", "long", "count", "cut", "padded"],
+    [
+        pytest.param(BELL.pack(2, 15), id="short"),
+        pytest.param(BELL.pack(2, SEALED_BYTES + 1), id="long"),
+        pytest.param(BELL.pack(1 << 63, 0), id="count"),
+        pytest.param(BELL.pack(2, 0) * 2, id="no news"),
+        pytest.param(b"?", id="cut"),
+        pytest.param(bytes(99), id="padded"),
+    ],
 )
 def test_a_lying_doorbell_closes_the_channel(job, monkeypatch, direction, bell):
     def lie(relay, lane, *_, **__):
@@ -162,6 +193,15 @@ def test_a_lying_doorbell_closes_the_channel(job, monkeypatch, direction, bell):
     monkeypatch.setattr(Relay, "deliver", lie)
     with pytest.raises(ChannelTampered):
         gpu.status()
+
+
+def test_a_job_that_was_held_up_past_its_deadline_takes_what_came_meanwhile():
+    near, far = doorbell_pair()
+    with near, far:
+        far.send(b"bell")
+        assert Doorbell(near).receive(4, time.monotonic() - 1) == b"bell"
+        with pytest.raises(GpuStalled):
+            Doorbell(near).receive(4, time.monotonic() - 1)
 
 
 def test_memory_that_the_host_could_shrink_is_refused(monkeypatch):

@@ -1,6 +1,7 @@
 """`keyvouch sandbox` and `keyvouch demo`."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -34,6 +35,9 @@ def sandbox(
     ] = None,
     gpus: Annotated[int | None, typer.Option(min=0, max=8, help="At first 1.")] = None,
     gpu: Annotated[str | None, typer.Option(help="hopper (at first) or blackwell.")] = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of each mock GPU. At first 8GiB.")
+    ] = None,
     ppcie: Annotated[
         bool | None,
         typer.Option("--ppcie/--no-ppcie", help="Protected PCIe: 8 Hopper GPUs and 4 switches."),
@@ -71,6 +75,7 @@ def sandbox(
     if ppcie and gpus is None:
         options["gpus"] = PPCIE_GPUS
     settle(options | {"faults": fault})  # a mistyped name makes and starts nothing
+    options["gpu_memory"] = None if gpu_memory is None else _size(gpu_memory)
     box = Sandbox(
         directory, **{name: value for name, value in options.items() if value is not None}
     )
@@ -103,6 +108,15 @@ def sandbox(
             print(f"export {name}={shlex.quote(value)}")
     stopper = shlex.join(["keyvouch", "sandbox", str(directory), "--stop"])
     print(f"The broker is running. Stop it with: {stopper}", file=sys.stderr)
+
+
+def _size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    # Alone, ByteSize stops at a comma, and so reads 1,5GiB as one byte.
+    if not re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*([kmgt](i?b)?|b)?\s*", text, re.IGNORECASE):
+        raise InputError(f"--gpu-memory takes a size such as 512MiB or 1.5GB, not {text!r}")
+    return int(TypeAdapter(ByteSize).validate_python(text))
 
 
 def _run(command: list[str], environment: dict[str, str]) -> int:

@@ -34,7 +34,8 @@ class Source(NamedTuple):
 def dtype_name(dtype: np.dtype[Any]) -> str:
     if dtype.name in BY_NUMPY and dtype == BY_NUMPY[dtype.name].numpy_dtype:
         return dtype.name
-    if dtype.kind not in _PLAIN_KINDS:
+    # NumPy's own types only: the device could not look up another library's by `str`.
+    if dtype.kind not in _PLAIN_KINDS or dtype.type.__module__ != "numpy":
         raise BadOperand(f"a GPU cannot hold values of the type {str(dtype)[:100]}")
     return dtype.str
 
@@ -48,9 +49,11 @@ def named_dtype(name: str) -> np.dtype[Any]:
 
 def from_array(array: Any) -> Source:
     if isinstance(array, np.ndarray | np.generic):
-        if getattr(array, "mask", None) is not None:
+        if _is_masked(array):
             raise BadOperand("cannot upload a masked array: its mask would be lost")
         plain = np.asarray(array)
+        if not plain.itemsize:
+            raise BadOperand(f"a GPU cannot hold values of no width, as {plain.dtype} is")
         return Source(plain.dtype, plain.shape, array_pieces(plain, plain.dtype, _PIECE_BYTES))
     if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
         return _from_tensor(array)
@@ -74,10 +77,15 @@ def from_file(file: io.BufferedReader, entry: Entry) -> Source:
 
 
 def writable_bytes(array: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Bytes:
-    fits = isinstance(array, np.ndarray) and (array.dtype, array.shape) == (dtype, shape)
+    plain = isinstance(array, np.ndarray) and not _is_masked(array)
+    fits = plain and (array.dtype, array.shape) == (dtype, shape)
     if not (fits and array.flags.c_contiguous and array.flags.writeable):
         raise BadOperand(f"out must be a writable, contiguous array of {dtype} with shape {shape}")
     return np.ndarray((array.nbytes,), np.uint8, array)
+
+
+def _is_masked(array: Any) -> bool:
+    return getattr(array, "mask", None) is not None
 
 
 def _from_tensor(tensor: Any) -> Source:

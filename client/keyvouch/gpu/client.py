@@ -107,15 +107,16 @@ class Gpu:
         def talk(lane: Lane) -> Message:
             reply = self._channel.request(lane, command)
             if "error" not in reply:
-                try:
-                    lane.receive_data(target.data)
-                except ChannelClosed:
-                    if out is not None:
-                        target.fill(0)  # half an array must not pass for a result
-                    raise
+                lane.receive_data(target.data)
             return reply
 
-        accepted(self._channel.converse(talk))
+        try:
+            reply = self._channel.converse(talk)
+        except BaseException:
+            if out is not None:
+                target.fill(0)  # neither half an array nor the last one may pass for a result
+            raise
+        accepted(reply)
         return array
 
     def load_safetensors(

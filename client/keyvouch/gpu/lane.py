@@ -20,6 +20,7 @@ from keyvouch.gpu.ring import (
 
 Message = dict[str, Any]
 
+_MESSAGE_GRAIN = 256  # bytes; unpadded, a command's length would give away its operation and type
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -42,7 +43,8 @@ class Lane:
 
     def send_message(self, message: Message, *, data_follows: bool = False) -> None:
         """With `data_follows`, it shares the data's doorbell, and the other side wakes once."""
-        self._send(_encode(message).encode(), hold=data_follows)
+        plain = _encode(message).encode()
+        self._send(plain + b" " * (-len(plain) % _MESSAGE_GRAIN), hold=data_follows)
 
     def receive_message(self) -> Message:
         sealed = self._take(BUFFER_BYTES)
@@ -114,7 +116,8 @@ class Lane:
         took, size = BELL.unpack_from(bells)
         self._unheard = bells[BELL.size :]
         # A believable lie only makes us overwrite an unread buffer, which then fails its tag.
-        if not self._peer_took <= took <= self._sent:
+        # Every bell must bring news, or a host that keeps ringing could hold us for ever.
+        if not self._peer_took <= took <= self._sent or (took, size) == (self._peer_took, 0):
             raise ChannelTampered("the host rang a doorbell with an impossible count")
         self._peer_took = took
         return int(size)

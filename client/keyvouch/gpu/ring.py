@@ -90,13 +90,11 @@ class Doorbell:
 
     def wait(self, deadline: float | None) -> None:
         now = time.monotonic()
-        # Past the deadline nothing counts, or a host that keeps ringing could hold us for ever.
-        if deadline is None or now <= deadline:
-            if self._poll.poll(0) or self._spin(now + _SPIN_SECONDS):
-                return
-            if self._poll.poll(None if deadline is None else 1000 * (deadline - now)):
-                return
-        raise GpuStalled("the GPU did not answer in time: it or the host has stalled")
+        # What has come counts even past the deadline: it may be this process that was held up.
+        if self._poll.poll(0) or self._spin(now + _SPIN_SECONDS):
+            return
+        if not self._poll.poll(None if deadline is None else 1000 * max(0, deadline - now)):
+            raise GpuStalled("the GPU did not answer in time: it or the host has stalled")
 
     def _spin(self, until: float) -> bool:
         """Waking a core takes longer than a small transfer does, so stay awake for a moment.

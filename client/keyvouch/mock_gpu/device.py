@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import weakref
 from contextlib import ExitStack, suppress
 from typing import NoReturn
 
@@ -27,6 +28,8 @@ from keyvouch_proto.v1.log_pb2 import Receipt
 class Device:
     def __init__(self, key: DeviceKey, broker: LogKey, memory_limit: int) -> None:
         self._key, self._broker, self._memory = key, broker, Memory(memory_limit)
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._opening = threading.Lock()
 
     def run(self, rack: socket.socket) -> NoReturn:
         """Serve each connection that the rack hands over, and tell it when one ends."""
@@ -34,13 +37,23 @@ class Device:
             while descriptors := socket.recv_fds(rack, 1, 1)[1]:
                 job = socket.socket(fileno=descriptors[0])
                 threading.Thread(target=self._serve, args=(job, rack)).start()
-        self._memory.wipe()
-        os._exit(0)  # without waiting for work that nobody will collect
+        # The channels end first, or a job would be sent wiped memory under a good tag.
+        with self._opening:
+            for session in self._sessions:
+                session.hang_up()
+            for session in self._sessions:
+                session.await_end()
+            self._memory.wipe()
+            os._exit(0)  # without waiting for work that nobody will collect
 
     def _serve(self, job: socket.socket, rack: socket.socket) -> None:
         try:
             with job, suppress(KeyvouchError, OSError), ExitStack() as stack:
-                self._accept(Doorbell(job), stack).run()
+                session = self._accept(Doorbell(job), stack)
+                with self._opening:
+                    self._sessions.add(session)
+                    session.start()
+                session.await_end()
         finally:
             with suppress(OSError):
                 rack.send(b".")

@@ -35,6 +35,8 @@ def result_shape(name: str, operands: Sequence[Allocation]) -> Shape:
     # As on a real GPU. A promoted copy would also be neither counted nor wiped.
     if len(set(dtypes)) > 1 or dtypes[0].kind in "mMSU":
         raise BadOperand(f"{name} needs numbers of one type, not {' and '.join(map(str, dtypes))}")
+    if name == "relu" and dtypes[0].type(0) != 0:
+        raise BadOperand(f"relu needs a type that has a zero, which {dtypes[0]} lacks")
     try:
         return KERNELS[name].shape(*shapes)
     except (ValueError, RuntimeError):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keyvouch.gpu.errors import GpuFull
+from keyvouch.gpu.errors import BadOperand, GpuFull
 from keyvouch.tensors.dtypes import Bytes
 from keyvouch_attest import limits
 
@@ -21,7 +21,10 @@ class Allocation:
     """Wiped when the last reference goes, so a free never pulls memory from under a transfer."""
 
     def __init__(self, block: Bytes, dtype: np.dtype[Any], shape: Sequence[int]) -> None:
-        self.array = np.ndarray(shape, dtype, block)
+        try:
+            self.array = np.ndarray(shape, dtype, block)
+        except ValueError:  # empty, but its other dimensions overflow
+            raise BadOperand(f"no array can have the shape {tuple(shape)}") from None
         self.data = block.data[: self.array.nbytes]
 
 
@@ -55,10 +58,11 @@ class Memory:
                 f"the GPU is full: {size:,} bytes are needed, "
                 f"and {self.limit - self.used:,} of {self.limit:,} are free"
             )
-        if size >= _WORTH_KEEPING:
-            if self._spare.get(size):
-                return self._spare[size].pop()
-            self._spare.clear()  # so that spares never raise the peak
+        if self._spare.get(size):
+            return self._spare[size].pop()
+        spare = sum(each * len(blocks) for each, blocks in list(self._spare.items()))
+        if size >= _WORTH_KEEPING or size + spare > self.limit - self.used:
+            self._spare.clear()  # so that spares never take the process past its limit
         try:
             return np.empty(size, np.uint8)
         except MemoryError:

@@ -38,12 +38,18 @@ class Session:
         self._freeing = threading.Lock()
         # Apart from the lanes, which go on telling the job that the device is alive.
         self._workers = ThreadPoolExecutor(len(lanes))
+        self._threads = [threading.Thread(target=self._serve, args=(lane,)) for lane in lanes]
 
-    def run(self) -> None:
-        threads = [threading.Thread(target=self._serve, args=(lane,)) for lane in self._lanes]
-        for thread in threads:
+    def start(self) -> None:
+        for thread in self._threads:
             thread.start()
-        for thread in threads:
+
+    def hang_up(self) -> None:
+        for lane in self._lanes:
+            lane.doorbell.hang_up()
+
+    def await_end(self) -> None:
+        for thread in self._threads:
             thread.join()
         self._allocations.clear()
         self._workers.shutdown(wait=False)
@@ -57,8 +63,7 @@ class Session:
         except ChannelClosed:
             pass
         finally:
-            for each in self._lanes:
-                each.doorbell.hang_up()
+            self.hang_up()
 
     def _answer(self, lane: Lane, command: Message) -> None:
         if command["free"]:

@@ -74,7 +74,8 @@ class HostileHost:
         return self._sandbox.environment | {settings.PROFILE: str(self.profile)}
 
     def attest(self, keys: Sequence[str]) -> job.Job:
-        return job.attest(keys, profile=self.profile, simulator=self._sandbox.machine, timeout=0)
+        machine = self._sandbox.machine.current()
+        return job.attest(keys, profile=self.profile, simulator=machine, timeout=0)
 
     def saw(self, needle: bytes) -> bool:
         """Search every buffer, doorbell and key exchange, and what ended channels left behind."""
@@ -89,7 +90,7 @@ class HostileHost:
 
     def misroute(self, gpu: int, *, to: int) -> None:
         """From now on, connect whoever asks for one GPU to another."""
-        addresses = [sha256(key.public) for key in device_keys(self._sandbox.machine)]
+        addresses = [sha256(key.public) for key in device_keys(self._sandbox.machine.current())]
         self._routes[addresses[gpu]] = addresses[to]
 
     def _accept(self) -> None:
