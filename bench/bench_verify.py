@@ -23,6 +23,7 @@ from keyvouch_attest.evidence_dir import read_part
 from keyvouch_attest.machine import verify_machine, verify_parts
 from keyvouch_attest.sim import SimulatedMachine
 from keyvouch_attest.verifier import clear_caches, verify
+from keyvouch_attest.wants import Needs
 
 WARM_ROUNDS, COLD_ROUNDS = 200, 15
 BATCHES, BATCH = 8, 10
@@ -87,10 +88,10 @@ def known_machine(machine, trust):
     assert not first.unchecked
     assert all(gpu.rims_match for gpu in first.devices)
     store = {item.slot: [item.body] for part in first.parts for item in part.collateral}
-    storing = replace(trust, stored=lambda slot: store.get(slot, ()))
+    storing = replace(trust, stored=lambda slot: store.get(slot, ()), needs=Needs())
     return [
         against_floor(machine, trust, "collateral brought"),
-        against_floor(machine, storing, "collateral brought and stored"),
+        against_floor(machine, storing, "brought and stored, as in a broker"),
     ]
 
 

@@ -2,11 +2,16 @@ from datetime import UTC, datetime, timedelta
 from itertools import permutations
 
 import pytest
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from keyvouch_attest.evidence import Trust
 from keyvouch_attest.pki.cache import Cache
+from keyvouch_attest.pki.der import verifies
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.revocation import Status, Word, weigh
+from tests.recorded import flipped
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
 GOOD, UNKNOWN, HELD, REVOKED = Status
@@ -45,6 +50,14 @@ def test_weighing_in_any_order_and_again_from_what_it_rests_on(words, expected):
         basis = [heard[item.body[0]] for item in collateral]
         for brought in ([], *([item] for item in heard)):
             assert weigh("slot", basis + brought, inquiry) == (status, collateral)
+
+
+def test_a_key_that_is_not_on_its_curve_verifies_nothing():
+    private = ec.derive_private_key(7, ec.SECP384R1())
+    key = private.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    signature = private.sign(b"message", ec.ECDSA(hashes.SHA384()))
+    assert verifies(key, signature, b"message")
+    assert not verifies(flipped(key, -1), signature, b"message")
 
 
 def test_encodings_of_one_item_displace_only_each_other():

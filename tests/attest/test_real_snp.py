@@ -65,6 +65,8 @@ def test_the_hosts_table_is_enough_for_what_it_holds():
     stranger = "11111111-2222-3333-4444-555555555555"
     entries = {stranger: b"?", VCEK: files["vcek.der"], ASK: ask, ARK: ark, CRL: files["crl.der"]}
     assert verify(replace(part, attachments={"auxblob.bin": table(entries)}), trust) == expected
+    unfilled = table({VCEK: b"", ASK: b""})
+    assert verify(with_files(part, {"auxblob.bin": unfilled}), trust) == expected
     leaf_only = {"auxblob.bin": table({VCEK: files["vcek.der"]}), "vcek.der": None}
     assert verify(with_files(part, leaf_only), trust) == expected
     error = refused(with_files(part, {**leaf_only, "chain.pem": None}), trust)

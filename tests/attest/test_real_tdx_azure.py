@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keyvouch_attest.azure.hcl import HclReport, read_claims
 from keyvouch_attest.azure.verify import padded_nonce
 from keyvouch_attest.evidence import NotGenuine
 from keyvouch_attest.pki.der import split
@@ -58,6 +59,20 @@ def file_of(name, file):
 
 def pem_start(quote):
     return quote.index(b"-----BEGIN")
+
+
+def test_claims_that_any_guest_could_nest_deeply_are_refused():
+    claims = file_of(AZURE_SNP, "hcl-report.bin")[1236:].rstrip(b"\0")
+
+    def read(depth):
+        nested = b'"vm-configuration":{"x":' + b"[" * depth + b"]" * depth + b","
+        body = claims.replace(b'"vm-configuration":{', nested)
+        signed = hashlib.sha512(body).digest()
+        return read_claims(HclReport(b"", body, signed), signed)
+
+    assert read(2).vm_configuration["x"] == [[]]
+    with pytest.raises(NotGenuine, match="too many lists"):
+        read(500)
 
 
 def test_all_63_cases_are_found():

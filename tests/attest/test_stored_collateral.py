@@ -8,7 +8,8 @@ import pytest
 from keyvouch_attest.evidence import Evidence, NotGenuine, Trust
 from keyvouch_attest.machine import verify_machine
 from keyvouch_attest.sim import Fault, SimulatedMachine
-from keyvouch_attest.verifier import verify
+from keyvouch_attest.verifier import clear_caches, verify
+from keyvouch_attest.wants import Needs
 from tests.recorded import kept, refused, storing, with_files
 
 NOW = datetime(2027, 3, 10, 12, tzinfo=UTC)
@@ -62,6 +63,42 @@ def test_a_gpu_is_judged_alike_alone_and_beside_a_healthy_one(machine, fault):
     together = verify_machine(Evidence(machine.report_cpu(bytes(64)), gpus), trust).devices
     assert together == tuple(verify(gpu, trust) for gpu in gpus)
     assert [bool(gpu.rims_match and not gpu.unchecked) for gpu in together] == [True, False]
+
+
+@pytest.mark.parametrize("tee", [None, "tdx"])
+def test_what_is_remembered_never_changes_a_verdict(machine, tee):
+    machine = machine.changed(tee=tee or "snp")
+
+    def part_of(*faults):
+        spoiled = machine.spoiled(*faults)
+        return spoiled.report_cpu(bytes(64)) if tee else last_gpu(spoiled)
+
+    def outcome(part, trust):
+        needs = Needs()
+        try:
+            result = verify(part, replace(trust, needs=needs))
+        except NotGenuine as error:
+            result = (error.reasons, error.collateral)
+        return result, needs
+
+    trust, healthy = Trust(NOW, machine.roots), part_of()
+    revoked = part_of(Fault("revoked-pck" if tee else "revoked-rim-signer"))
+    wrong = part_of(Fault("old-firmware" if tee else "gpu-measurement"))
+    bare = replace(
+        healthy, attachments={} if tee else {"chain.pem": healthy.attachments["chain.pem"]}
+    )
+    stores = ([], kept(verify(healthy, trust)), kept(refused(revoked, trust)))
+    questions = [
+        (part, storing(replace(trust, now=NOW + timedelta(days)), *store))
+        for part in (healthy, wrong, bare)
+        for store in stores
+        for days in (0, 60, 0, -60)
+    ]
+    remembered = [outcome(*question) for question in questions]
+    assert [outcome(*question) for question in reversed(questions)] == remembered[::-1]
+    for question, expected in zip(questions, remembered, strict=True):
+        clear_caches()
+        assert outcome(*question) == expected
 
 
 def test_a_machines_refusal_carries_every_revocation(machine):

@@ -3,10 +3,11 @@
 General path validators refuse AMD's leaves and the date encoding in NVIDIA's RIM chains.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Self, TypeVar
+from functools import cached_property
+from typing import Any, Self
 
 from cryptography import x509
 from cryptography.hazmat import asn1
@@ -17,8 +18,6 @@ from keyvouch_attest.pki.cache import SHARED, Cache
 from keyvouch_attest.pki.der import Signed, sequence_of
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import clipped, parsing, refusal
-
-E = TypeVar("E", bound=x509.ExtensionType)
 
 _VERSION, _SERIAL, _ISSUER, _SUBJECT, _KEY = 0, 1, 3, 5, 6  # places in a TBSCertificate
 _COMMON_NAME = b"\x55\x04\x03"
@@ -44,12 +43,11 @@ class Validity:
         return self.start <= moment <= self.end
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Certificate:
     """A certificate whose signatures lead to `root`. Dates and revocation are still to check."""
 
     root: str  # hex SHA-256 of the root's SubjectPublicKeyInfo
-    id: str  # of root, subject and key, so a reissued CA keeps its id
     content: bytes  # digest of what was signed
     name: str
     serial: int
@@ -63,6 +61,11 @@ class Certificate:
     signs_ocsp: bool
     vendor_extensions: dict[str, bytes]
     lineage: tuple[bytes, ...]  # its DER, then that of each issuer up to the root
+
+    @cached_property
+    def id(self) -> str:
+        """Of root, subject and key, so a reissued CA keeps its id."""
+        return digest("certified-key", self.root, self.subject, self.key).hex()
 
 
 _shared: Cache[Certificate] = Cache(SHARED)
@@ -147,17 +150,19 @@ class Role:
 
     def _read(self, signed: Signed, root: str, issuers: tuple[bytes, ...]) -> Certificate:
         parsed = x509.load_der_x509_certificate(_with_positive_serial(signed))
-        extensions = list(parsed.extensions)
-        for extension in extensions:
-            if extension.critical and extension.oid not in _UNDERSTOOD:
+        known: dict[type, Any] = {}
+        vendor_extensions = {}
+        for extension in parsed.extensions:
+            oid, value = extension.oid, extension.value
+            if extension.critical and oid not in _UNDERSTOOD:
                 message = f"{self.what} has an unknown critical extension"
-                raise refusal(self.rule, message, extension.oid.dotted_string)
-        constraints = _find(extensions, x509.BasicConstraints)
-        usage = _find(extensions, x509.KeyUsage)
-        purposes = _find(extensions, x509.ExtendedKeyUsage)
+                raise refusal(self.rule, message, oid.dotted_string)
+            known[type(value)] = value
+            if type(value) is x509.UnrecognizedExtension:
+                vendor_extensions[oid.dotted_string] = value.value
+        constraints, usage = known.get(x509.BasicConstraints), known.get(x509.KeyUsage)
         return Certificate(
             root=root,
-            id=digest("certified-key", root, signed.field(_SUBJECT), signed.field(_KEY)).hex(),
             content=sha256(signed.content),
             name=clipped(_common_name(signed.field(_SUBJECT))),
             serial=int.from_bytes(signed.fields[_SERIAL].data, signed=True),
@@ -168,12 +173,8 @@ class Role:
             depth=constraints.path_length if constraints else None,
             signs=not usage or usage.digital_signature,
             signs_crls=not usage or usage.crl_sign,
-            signs_ocsp=ExtendedKeyUsageOID.OCSP_SIGNING in (purposes or ()),
-            vendor_extensions={
-                extension.oid.dotted_string: extension.value.value
-                for extension in extensions
-                if isinstance(extension.value, x509.UnrecognizedExtension)
-            },
+            signs_ocsp=ExtendedKeyUsageOID.OCSP_SIGNING in known.get(x509.ExtendedKeyUsage, ()),
+            vendor_extensions=vendor_extensions,
             lineage=(signed.der, *issuers),
         )
 
@@ -206,10 +207,6 @@ def _common_name(name: bytes) -> str:
             if attribute.kind.data == _COMMON_NAME:
                 return str(attribute.value.data, "utf-8")
     raise ValueError("no common name")
-
-
-def _find(extensions: Iterable[x509.Extension[x509.ExtensionType]], kind: type[E]) -> E | None:
-    return next((each.value for each in extensions if isinstance(each.value, kind)), None)
 
 
 def _with_positive_serial(signed: Signed) -> bytes:

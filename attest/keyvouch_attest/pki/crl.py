@@ -51,6 +51,7 @@ def verify_crl(body: bytes, issuer: Certificate, rule: str) -> Crl:
 
 
 def _status(entry: x509.RevokedCertificate) -> Status:
-    values = (extension.value for extension in entry.extensions)
-    reasons = (value.reason for value in values if isinstance(value, x509.CRLReason))
-    return Status.listed_for(next(reasons, None))
+    for extension in entry.extensions:
+        if type(extension.value) is x509.CRLReason:
+            return Status.listed_for(extension.value.reason)
+    return Status.REVOKED

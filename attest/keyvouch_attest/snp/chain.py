@@ -1,6 +1,6 @@
 """AMD's certificates: the root (ARK), its intermediates (ASK, ASVK) and their leaves."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cryptography.hazmat import asn1
@@ -9,7 +9,7 @@ from keyvouch_attest.evidence import CERTIFICATE_MISSING, NotGenuine
 from keyvouch_attest.framing import digest, sha256
 from keyvouch_attest.pki.cache import FLEET, SHARED, Cache
 from keyvouch_attest.pki.certificates import Certificate, Role, Validity, is_self_issued
-from keyvouch_attest.pki.der import split
+from keyvouch_attest.pki.der import sequence_of, split
 from keyvouch_attest.pki.inquiry import Inquiry
 from keyvouch_attest.pki.refusals import clipped, parsing, refusal
 from keyvouch_attest.snp.products import PRODUCTS, Product
@@ -110,13 +110,21 @@ def _describe(chain: Sequence[Certificate], product: Product) -> Leaf:
         kind=kind,
         key=leaf.key,
         validity=Validity.common(chain),
-        tcb={
-            name: asn1.decode_der(int, extensions[f"{AMD_ARC}.3.{TCB_ARCS[name]}"])
-            for name in product.tcb_layout
-        },
+        tcb=_tcb(extensions, product),
         chip_id=_chip_id(extensions[_HARDWARE_ID]) if kind == "vcek" else None,
         csp_id=_text(extensions[_CSP_ID]) if kind == "vlek" else None,
     )
+
+
+@asn1.sequence
+class _Levels:
+    levels: list[int]
+
+
+def _tcb(extensions: Mapping[str, bytes], product: Product) -> dict[str, int]:
+    joined = b"".join([extensions[f"{AMD_ARC}.3.{TCB_ARCS[name]}"] for name in product.tcb_layout])
+    levels = asn1.decode_der(_Levels, sequence_of(sequence_of(joined))).levels
+    return dict(zip(product.tcb_layout, levels, strict=True))
 
 
 def _text(extension: bytes) -> str:

@@ -59,7 +59,8 @@ class Dossier:
         ):
             status, items = self._standing(slot, lists, serial)
             if status is Status.UNKNOWN:
-                self.unchecked.append(Reason(rule, f"no current CRL from {issuer.name}"))
+                message = f"no current CRL from {issuer.name}{self._inquiry.advice}"
+                self.unchecked.append(Reason(rule, message))
             elif status is not Status.GOOD:
                 raise _revoked(status, name, serial, items)
             self.rests_on += items
@@ -215,7 +216,7 @@ class Dossier:
             newest = max(seen, key=_rank)
             period = f"{newest.issued_at.isoformat()} to {newest.expires_at.isoformat()}"
             found = f"number {newest.evaluation}, valid from {period}"
-        return Reason(f"{kind.rule}_missing", message, found)
+        return Reason(f"{kind.rule}_missing", message + self._inquiry.advice, found)
 
 
 def _rank(document: Document) -> tuple[int, datetime]:

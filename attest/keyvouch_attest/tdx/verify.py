@@ -1,7 +1,7 @@
 """Did Intel sign this quote, and what does it say of the firmware? A policy judges the guest."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from keyvouch_attest.errors import Reason
@@ -94,9 +94,7 @@ def verify_tdx(
         identity=pck.ppid,
         nonce=quote.field("report_data"),
         simulator_roots=simulator_roots,
-        unchecked=tuple(
-            replace(each, message=each.message + inquiry.advice) for each in standing.unchecked
-        ),
+        unchecked=standing.unchecked,
         collateral=standing.collateral,
         quote=quote,
         pck=pck,
