@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import queue
 import signal
+import socket
 import threading
 import weakref
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ import keyvouch
 from keyvouch import InputError, LeaseEnded
 from keyvouch.gpu import GpuLost, GpuNotAttested
 from keyvouch.lease import clock, renewer
+from keyvouch_attest.profile import Profile
 from tests.jobs.helpers import (
     PATIENCE,
     decisions,
@@ -298,3 +300,33 @@ def test_forks_and_renewals_do_not_break_each_other(box):
     """
     result = finished(box, *python(code))
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.slow
+def test_a_fork_cuts_short_a_renewal_that_hangs(box, tmp_path):
+    profile = Profile.load(box.profile)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        # Replicas take turns, so the first renewal goes to the one that never answers.
+        addresses = (*profile.addresses, f"127.0.0.1:{silent.getsockname()[1]}")
+        profile.model_copy(update={"addresses": addresses}).save(tmp_path / "profile.toml")
+        code = f"""
+            import logging, os, threading, time, keyvouch
+            from keyvouch.lease.renewer import Renewer
+
+            logging.basicConfig(level=logging.INFO)
+            turns = threading.Semaphore(1)
+            Renewer._await_turn = lambda *_: turns.acquire()
+            job = keyvouch.attest(["{new_key(box)}"], profile="profile.toml")
+            input()
+            if os.fork() == 0:
+                os._exit(0)
+            while job.log_index == job._lease.term.first_index and not job.stopping:
+                time.sleep(0.02)
+            print(job.stopping, os.wait()[1])
+        """
+        with started(box, *python(code)) as process:
+            silent.settimeout(PATIENCE)
+            with silent.accept()[0]:
+                out, errors = process.communicate("\n", PATIENCE)
+    assert (process.returncode, out) == (0, "None 0\n")
+    assert "Channel closed" in errors or "cut short" in errors
