@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from tests.collateral.mocks import Vendors
-from tests.collateral.sites import Site, fleet_policy, guest_of
+from tests.collateral.sites import Site
 
 
 @pytest.fixture(scope="session")
@@ -21,11 +21,8 @@ def vendors():
 @pytest.fixture(scope="session")
 def _empty_site(tmp_path_factory, machine):
     site = Site(tmp_path_factory.mktemp("template") / "broker").init("--accept-simulators")
-    with site, site.member() as owner:
-        site.admit_dev()
-        for tee in ("snp", "tdx"):
-            owner.create_key(f"dev/{tee}", test=True)
-            owner.set_policy(f"dev/{tee}", fleet_policy(guest_of(machine, tee)))
+    with site:
+        site.create_keys(machine)
     return site.directory
 
 

@@ -59,6 +59,13 @@ class Site(OwnBroker):
         path.write_text(tomli_w.dumps(tomllib.loads(path.read_text()) | {"collateral": settings}))
         return self
 
+    def create_keys(self, machine):
+        self.admit_dev()
+        with self.member() as owner:
+            for tee in ("snp", "tdx"):
+                owner.create_key(f"dev/{tee}", test=True)
+                owner.set_policy(f"dev/{tee}", fleet_policy(guest_of(machine, tee)))
+
     def wait_for_key(self, machine, tee="snp"):
         def job():
             with suppress(keyvouch.RetryLater):

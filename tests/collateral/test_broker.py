@@ -30,11 +30,15 @@ def guests(vendors, machine):
     return published
 
 
-def test_bare_guests_get_their_keys_and_each_item_is_asked_for_once(site, vendors, machine, guests):
+def test_bare_guests_get_their_keys_and_each_item_is_asked_for_once(
+    vendors, machine, guests, tmp_path
+):
     def with_its_own_retries(tee):
         return site.attest([f"dev/{tee}"], Bare(guests[tee]), timeout=60)
 
+    site = Site(tmp_path / "broker").init("--accept-simulators")  # the fixture costs one more start
     with site.using(vendors.settings(retry_seconds=2)):
+        site.create_keys(machine)
         first = site.told_to_wait(Bare(machine))
         assert first.rules == {"snp.certificate_missing", "collateral.fetching"}
         with ThreadPoolExecutor(8) as pool:

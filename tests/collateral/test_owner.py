@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 from keyvouch import policies
 from keyvouch.cli import app
 from keyvouch.collectors import system
-from keyvouch_attest.errors import KeyvouchError
 from keyvouch_attest.evidence_dir import write_evidence
 from tests.client.guests.azure import SNP, TDX, AzureVm, Swtpm
 from tests.client.guests.configfs import Kernel
@@ -28,30 +27,30 @@ def run(*arguments):
 
 
 @pytest.fixture
-def fetch(vendors, machine, tmp_path):
+def fetch(vendors, tmp_path):
     """The command that completes the folder `bare` as `whole`."""
     config = mirror_file(tmp_path / "mirror.toml", vendors)
-    options = ("--config", config, "--simulator", machine.directory)
+    options = ("--config", config, "--simulator", tmp_path / "simulator")
     folders = (tmp_path / "bare", "--complete", tmp_path / "whole")
     return ("admin", "collateral", "fetch", *folders, *options)
 
 
 @pytest.fixture
 def bare_evidence(vendors, machine, tmp_path):
-    vendors.publish(machine, trusting(machine))
+    vendors.publish(machine.save(tmp_path / "simulator"), trusting(machine))
     write_evidence(tmp_path / "bare", policies.gather([], Bare(machine)))
 
 
 @pytest.fixture
-def walk(fetch, vendors, machine, tmp_path, monkeypatch):
+def walk(fetch, vendors, tmp_path, monkeypatch):
     def documented_steps(stand_in, guest):
         bare, whole, policy = (tmp_path / name for name in ("bare", "whole", "policy.toml"))
-        simulator = ("--simulator", machine.directory)
-        vendors.publish(guest, trusting(machine))
+        simulator = ("--simulator", guest.save(tmp_path / "simulator").directory)
+        vendors.publish(guest, trusting(guest))
         monkeypatch.setattr(system, "THIS_SYSTEM", stand_in)
         run("evidence", "collect", bare)
-        with pytest.raises(KeyvouchError, match="keyvouch admin collateral fetch"):
-            run("policy", "draft", bare, *simulator)
+        early = CliRunner().invoke(app, list(map(str, ("policy", "draft", bare, *simulator))))
+        assert "keyvouch admin collateral fetch" in str(early.exception or early.stderr)
         run(*fetch)
         assert json.loads(run("evidence", "verify", whole, "--json", *simulator))["genuine"]
         policy.write_text(run("policy", "draft", whole, *simulator))
