@@ -7,7 +7,7 @@ import sys
 import time
 from statistics import median
 
-from bench.bench_sealed import GIB, KEY, MIB, folder, keyvouch, new_identity
+from bench.bench_sealed import GIB, KEY, MEMORY_BACKED, MIB, folder, keyvouch, new_identity
 from bench.measure import Row
 from keyvouch.sealed import SealedFiles, reseal, seal
 from keyvouch_attest.identity import Identity
@@ -24,7 +24,13 @@ for i in range(int(sys.argv[2])):
 
 
 def run():
-    return [*huge_file(10 * GIB), *small_files(10_000), *small_files(100_000)]
+    # In memory, cp has no disk to wait for. On disk, deleting each tree can take minutes.
+    return [
+        *huge_file(10 * GIB),
+        *small_files(10_000, MEMORY_BACKED),
+        *small_files(100_000, MEMORY_BACKED),
+        *small_files(100_000, None, rounds=1),
+    ]
 
 
 def timed(work, *arguments):
@@ -60,8 +66,8 @@ def huge_file(size, rounds=3):
     ]
 
 
-def small_files(count, rounds=3):
-    with folder() as home:
+def small_files(count, parent, rounds=3):
+    with folder(parent) as home:
         identity, plain, mine = new_identity(home), home / "plain", home / "for-me"
         for i in range(count):
             (plain / str(i // 1000)).mkdir(parents=True, exist_ok=True)
@@ -76,15 +82,16 @@ def small_files(count, rounds=3):
             "reseal": lambda out: keyvouch("reseal", mine, out, "--identity", identity),
             "read in a job": lambda _: subprocess.run(in_a_job, check=True),
         }
-        # Nothing is deleted meanwhile: ext4 is slow to reuse inodes that were just freed.
-        turns = [
-            {name: timed(work, home / f"{name}-{turn}")[0] for name, work in works.items()}
-            for turn in range(rounds)
-        ]
-    times = {name: median(turn[name] for turn in turns) for name in works}
+        samples = {name: [] for name in works}
+        for turn, (name, work) in enumerate([*works.items()] * rounds):
+            samples[name].append(timed(work, home / str(turn))[0])
+            if parent:  # ext4 is slow to reuse inodes that were just freed
+                shutil.rmtree(home / str(turn), ignore_errors=True)
+    times = {name: median(seconds) for name, seconds in samples.items()}
+    where = "in memory" if parent else "on disk"
     floor = times.pop("cp")
     return [
-        row(f"{name}, {count:,} files of 2 kB", seconds, floor, "cp -r", "2x")
+        row(f"{name}, {count:,} files of 2 kB {where}", seconds, floor, "cp -r", "2x")
         for name, seconds in times.items()
     ]
 
