@@ -5,6 +5,8 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/keyvouch_proto/v1/*.pr
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy
 # Outside the lock, so that pip can take the build that suits the machine.
 TORCH := torch==2.13.0
+# The tests start many processes, which would each compile everything that they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint stubs check-stubs lock example bench
 
@@ -14,9 +16,9 @@ demo: .venv/.runtime
 test: .venv/.dev
 	$(BIN)/pytest -n auto --dist loadfile -m 'not slow'
 
-# The tests that start PyTorch ranks or wait out leases.
+# The tests that start PyTorch ranks, wait out leases or restart brokers.
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n auto --dist loadfile -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,11 +34,8 @@ check-stubs: .venv/.dev
 	$(PROTOC) --python_out="$$fresh" --mypy_out=quiet:"$$fresh" && \
 	diff -r -x '*.proto' -x __init__.py -x __pycache__ "$$fresh/keyvouch_proto/v1" proto/keyvouch_proto/v1
 
-# In an environment of its own, since transformers brings its own pins.
-example:
-	$(PYTHON) -m venv .venv-example
-	.venv-example/bin/python -m pip install --quiet --no-compile --editable . $(TORCH) 'transformers>=5'
-	.venv-example/bin/python examples/inference.py
+example: .venv/.dev
+	$(BIN)/python examples/inference.py
 
 bench: .venv/.dev
 	$(BIN)/python -m bench
@@ -55,6 +54,6 @@ lock:
 	touch $@
 
 .venv/.dev: .venv/.runtime requirements-dev.lock
-	$(PIP) --require-hashes --requirement requirements-dev.lock
+	$(PIP) --no-compile --require-hashes --requirement requirements-dev.lock
 	$(PIP) --no-compile $(TORCH)
 	touch $@
