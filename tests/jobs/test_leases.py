@@ -26,6 +26,7 @@ from tests.jobs.helpers import (
     eventually,
     finished,
     new_key,
+    policy,
     python,
     started,
 )
@@ -135,6 +136,21 @@ def test_a_callback_may_checkpoint_but_cannot_keep_the_keys(box, skip):
             job.open("checkpoint")
         eventually(lambda: reader.closed)
     hang.set()
+
+
+def test_the_grace_does_not_shrink_with_the_last_leases(box, skip):
+    key = new_key(box)
+    with box.attest([key], on_stop=lambda why: None, grace=30 * MINUTE) as job:
+        with box.member() as owner:
+            owner.set_policy(key, policy(box, "5m"))
+        renew(job, skip)
+        deny(box, key)
+        skip(10 * MINUTE)
+        assert job.stopping
+        write(job, "checkpoint")
+        skip(30 * MINUTE)
+        with pytest.raises(LeaseEnded):
+            job.open("checkpoint")
 
 
 def test_an_unauthentic_reply_is_retried_until_the_lease_ends(box, skip, monkeypatch):

@@ -45,6 +45,7 @@ class Renewer:
         self._profile_path = settings.profile_path(profile).absolute()
         # Read once: whoever can write the file later must not choose the broker.
         self._profile = settings.load_profile(profile)
+        self._longest = 0
         self._closed = threading.Event()
         self._patience = _FIRST_PATIENCE
         self._connection = Connection(self._profile)
@@ -88,6 +89,9 @@ class Renewer:
         simulated = granted.entry.decision.simulated
         roots = machine.roots if simulated and isinstance(machine, sim.SimulatedMachine) else ()
         seconds = granted.outcome.lease_seconds
+        # The owner's policy bounds the grace. The longest lease counts, because leases shrink
+        # towards a policy's end date, which is just when the job needs time to checkpoint.
+        self._longest = max(self._longest, seconds)
         return Term(
             keys=tuple(granted.keys),
             names=tuple(str(key.id) for key in granted.keys),
@@ -98,7 +102,7 @@ class Renewer:
             first_index=renews or grant.receipt.index,
             seconds=seconds,
             ends=began + seconds,
-            grace=min(self._grace, seconds),  # the owner's policy bounds it, not only the job
+            grace=min(self._grace, self._longest),
             present=marks,
         )
 
