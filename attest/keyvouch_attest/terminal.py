@@ -48,6 +48,9 @@ def run_command(command: Callable[[], object]) -> None:
             lines = [str(error) if isinstance(error, ReasonedError) else f"error: {error}"]
         print(*map(printable, lines), sep="\n", file=sys.stderr)
         sys.exit(error.exit_code)
+    except UnicodeEncodeError as error:
+        print(f"error: {error.object[:100]!a} is not valid {error.encoding} text", file=sys.stderr)
+        sys.exit(InputError.exit_code)
     except OSError as error:
         place = (
             f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""

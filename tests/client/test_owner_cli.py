@@ -120,6 +120,8 @@ def test_wrong_settings_name_their_cause(box):
     Path("down.toml").write_text(box.profile.read_text().replace("addresses", "adresses"))
     fails(box, 2, "did you mean 'addresses'", "key", "list", "--profile", "down.toml")
 
+    fails(box, 2, "is not valid utf-8", "run", "--key", "dev/k", "--label", "\udcff", "--", "true")
+
     Identity.generate().save(Path("me"))
     before = Path("me").read_bytes()
     fails(box, 2, "already exists", "identity", "new", "me")
