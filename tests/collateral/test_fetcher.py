@@ -287,9 +287,17 @@ def test_no_vendor_is_asked_on_behalf_of_a_simulator(machine, tmp_path):
             assert not is_asked(part, replace(trusting(machine), simulator_roots=roots))
         real, trust = case("snp/genoa-v5")
         assert is_asked(replace(real, attachments={}), trust, Credence.NONE)  # as for a token
-    with pytest.raises(NotGenuine) as caught:
-        verify(Bare(machine).report_cpu(bytes(64)), trust)
-    assert caught.value.rules == {"snp.untrusted_root"}
+
+
+def test_a_bare_simulated_report_is_refused_where_no_simulator_is_trusted(machine):
+    bare = Bare(machine).report_cpu(bytes(64))
+    for roots, rule in [
+        (machine.roots, "snp.certificate_missing"),
+        (frozenset(), "snp.untrusted_root"),
+    ]:
+        with pytest.raises(NotGenuine) as caught:
+            verify(bare, replace(trusting(machine), simulator_roots=roots))
+        assert caught.value.rules == {rule}
 
 
 @pytest.mark.parametrize(
