@@ -72,6 +72,11 @@ class Verified(ABC):
     unchecked: tuple[Reason, ...]  # checks not made, for lack of current collateral
     collateral: tuple[Collateral, ...]  # all that the result rests on
 
+    @property
+    def hardware_id(self) -> str:
+        """What a quarantine goes by. A certificate may name a part whose report does not."""
+        return self.identity
+
     @abstractmethod
     def claims(self) -> dict[str, Any]:
         """The signed facts, ready for JSON."""

@@ -52,9 +52,9 @@ class Holds:
     def quarantine_failures(self, machine: VerifiedMachine) -> Iterator[Reason]:
         message = "the broker's operator has quarantined it"
         for index, part in enumerate(machine.parts):
-            if part.identity in self.hardware:
+            if part.hardware_id in self.hardware:
                 subject = f"device {index - 1}" if index else CPU
-                yield Reason("hardware.quarantined", message, part.identity, subject=subject)
+                yield Reason("hardware.quarantined", message, part.hardware_id, subject=subject)
 
     def _place(self, body: says.FreezeOwner | says.Quarantine) -> tuple[dict[str, Hold], str]:
         if isinstance(body, says.FreezeOwner):

@@ -26,7 +26,7 @@ class VerifiedMachine:
 
     @property
     def hardware_ids(self) -> frozenset[str]:
-        return frozenset(part.identity for part in self.parts if part.identity)
+        return frozenset(part.hardware_id for part in self.parts if part.hardware_id)
 
     @property
     def simulator_roots(self) -> frozenset[str]:

@@ -190,7 +190,8 @@ class Member:
 
     def freeze(self, owner: str, reason: str, *, lift: bool = False) -> None:
         """Stop an owner's keys from leaving the broker, or with `lift` let them again."""
-        self._command(says.FreezeOwner(name=names.check_name(owner), reason=reason, lift=lift))
+        name, reason = names.check_name(owner), _as_unicode(reason)
+        self._command(says.FreezeOwner(name=name, reason=reason, lift=lift))
 
     def quarantine(
         self, hardware_id: str, reason: str, *, lift: bool = False, unseen: bool = False
@@ -201,7 +202,7 @@ class Member:
         """
         from keyvouch_attest.holds import parse_hardware_id  # it loads every verifier
 
-        parsed = parse_hardware_id(hardware_id)
+        parsed, reason = parse_hardware_id(hardware_id), _as_unicode(reason)
         self._command(says.Quarantine(hardware_id=parsed, reason=reason, lift=lift, unseen=unseen))
         return parsed
 
@@ -296,6 +297,11 @@ def _key_info(key: Reply.Keys.Key) -> KeyInfo:
         revoked=key.revoked,
         frozen=key.frozen,
     )
+
+
+def _as_unicode(reason: str) -> str:
+    """An emergency stop must not fail because it was typed at a terminal that is not UTF-8."""
+    return reason.encode(errors="backslashreplace").decode()
 
 
 def _time(time_ms: int) -> datetime:

@@ -1,5 +1,6 @@
 """Rotating and revoking keys, and the operator's freezes and quarantines."""
 
+import os
 import re
 
 import pytest
@@ -168,6 +169,26 @@ def test_a_quarantine_stops_releases_and_tokens(subject, claim, box, dev, fleet_
 
     dev.quarantine(hardware_id, "inspected", lift=True)
     assert box.attest([key], machine=machine).keys
+
+
+def test_masking_its_id_does_not_free_a_quarantined_chip(box, dev, policy, fleet_policy):
+    lenient = fleet_policy.replace("[[cpu]]", "[[cpu]]\nallow_masked_chip_id = true")
+    key = box.create_key(fresh_name(), lenient)
+    chip, masked = re.search(r'"([0-9a-f]{128})"', policy)[1], ["masked-chip-id"]
+    assert box.attest([key], faults=masked).keys
+    dev.quarantine(chip, "seal broken")
+    try:
+        with refused("hardware.quarantined"):
+            box.attest([key], faults=masked)
+    finally:
+        dev.quarantine(chip, "inspected", lift=True)
+
+
+def test_a_reason_that_is_not_utf_8_still_stops(box, dev):
+    name, reason = new_owner(box)[0], os.fsdecode(b"vol\xe9")
+    dev.freeze(name, reason)
+    dev.quarantine("cd" * 8, reason, unseen=True)
+    assert [h.subject for h in dev.list_holds() if h.reason == "vol\\udce9"] == [name, "cd" * 8]
 
 
 def test_a_bad_image_is_denied_and_its_past_releases_are_listed(own, box, fleet_policy, tmp_path):

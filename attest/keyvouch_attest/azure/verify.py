@@ -40,6 +40,10 @@ class VerifiedAzure(Verified, Generic[H]):
     ak_uncertified: Reason | None  # why Microsoft is not known to vouch for the key
 
     @property
+    def hardware_id(self) -> str:
+        return self.hardware.hardware_id
+
+    @property
     def fresh_report(self) -> bool:
         """Whether the hardware report was made for this nonce, and not at some earlier time."""
         nonce = self.tpm_nonce

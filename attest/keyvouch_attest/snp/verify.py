@@ -26,7 +26,12 @@ class VerifiedSnp(Verified):
     product: str  # "Milan", "Genoa" or "Turin"
     signing_key: str  # "vcek" or "vlek"
     csp_id: str | None  # the cloud provider that a VLEK was issued to
+    vcek_chip_id: bytes | None  # there even if the host masks the report's
     report: Report
+
+    @property
+    def hardware_id(self) -> str:
+        return (self.vcek_chip_id or b"").hex()
 
     def claims(self) -> dict[str, Any]:
         facts = {"product": self.product, "signing_key": self.signing_key, "csp_id": self.csp_id}
@@ -77,6 +82,7 @@ def verify_snp(part: Part, inquiry: Inquiry) -> VerifiedSnp:
         product=authorities.product.name,
         signing_key=kind,
         csp_id=leaf.csp_id,
+        vcek_chip_id=leaf.chip_id,
         report=report,
     )
 
