@@ -172,6 +172,35 @@ def test_an_index_is_authenticated_before_it_is_unpickled(path, monkeypatch):
     assert unpickled
 
 
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = os.fspath(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("place", ["index", "value"])
+def test_one_partys_checkpoint_runs_no_code_in_a_shared_job(place, path, tmp_path):
+    author, job, keys = job_with(MODEL), job_with(MODEL, DATA), [MODEL.id.name]
+    save(author, path, {**state_at(1), "more": {"half": torch.ones(2).bfloat16(), "rates": [0.1]}})
+    assert step_in(job, path, keys=keys) == 1
+
+    code = MakesAFolder(tmp_path / "ran")
+    if place == "index":
+        write(author, path / INDEX, b"keyvouch checkpoint\n\0\1" + pickle.dumps(code))
+    else:
+        save(author, path, {**state_at(1), "step": code})
+    with pytest.raises(dcp.CheckpointException, match="only tensors and plain values"):
+        load(job, path, state_at(0), keys=keys)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_jobs_own_checkpoint_holds_any_object(job, path):
+    save(job, path, {"place": Path("somewhere")})
+    assert load(job, path, {"place": None}) == {"place": Path("somewhere")}
+
+
 def test_ranks_that_see_different_saves_are_refused(job, path):
     plans = []
     for step in (1, 2):

@@ -17,6 +17,7 @@ from typing import BinaryIO
 from torch.distributed.checkpoint.metadata import Metadata
 
 from keyvouch import locks
+from keyvouch.checkpoint import foreign
 from keyvouch.sealed import SealedFiles, tree
 from keyvouch_attest import files
 from keyvouch_attest.errors import Denied, InputError, VerificationError
@@ -54,7 +55,8 @@ class Folder:
                 f"{index} has checkpoint format version {version}, "
                 f"and this Keyvouch reads version {_VERSION}: upgrade it"
             )
-        metadata: Metadata = pickle.loads(data[_VERSION_BYTES:])  # noqa: S301
+        data, own = data[_VERSION_BYTES:], self.keys is None
+        metadata: Metadata = pickle.loads(data) if own else foreign.load_index(data, index)  # noqa: S301
         return metadata
 
     @contextmanager

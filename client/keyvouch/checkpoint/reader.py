@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from keyvouch.checkpoint import foreign
 from keyvouch.checkpoint.folder import Extent, Folder
 from keyvouch.checkpoint.writer import SealedWriter, is_dense
 from keyvouch.sealed import SealedFiles
@@ -100,7 +101,10 @@ class SealedReader(StorageReader):
         _, start, length, bare = extent
         file.seek(start)
         if item.type == LoadItemType.BYTE_IO:
-            planner.load_bytes(item, io.BytesIO(file.read(length)))
+            value = io.BytesIO(file.read(length))
+            if self._folder.keys is not None:
+                value = foreign.plain_value(value, item.storage_index.fqn)
+            planner.load_bytes(item, value)
             return
         target = planner.resolve_tensor(item)
         if target.shape != item.lengths:
