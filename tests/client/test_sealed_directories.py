@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from keyvouch.sealed import inspect, manifest, seal, unseal
+from keyvouch.sealed import inspect, manifest, seal, staging, unseal
 from keyvouch_attest import limits
 from keyvouch_attest.errors import Denied, InputError, VerificationError
 from keyvouch_attest.identity import Identity
@@ -284,6 +284,22 @@ def test_overwrite_replaces_only_an_earlier_result(home):
     with pytest.raises(InputError, match="would delete notes"):
         unseal("sealed", "plain", keys=[MODEL], overwrite=True)
     assert snapshot(home) == before
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_replaced_folder_is_never_absent_if_names_can_swap(home, monkeypatch, can_exchange):
+    rename, gaps = type(home).rename, []
+
+    def watched(source, target):
+        rename(source, target)
+        gaps.append(not (home / "sealed").exists())
+
+    monkeypatch.setattr(type(home), "rename", watched)
+    if not can_exchange:
+        monkeypatch.setattr(staging, "exchange", lambda *_: False)
+    info = seal("plain", "sealed", keys=[MODEL], overwrite=True)
+    assert (inspect("sealed").id, any(gaps)) == (info.id, not can_exchange)
+    assert not list(home.glob(".keyvouch-*"))
 
 
 def test_a_file_put_in_the_destination_meanwhile_is_kept(home):

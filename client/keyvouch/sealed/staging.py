@@ -154,6 +154,10 @@ class StagedTree(ExitStack):
             files.sync_directory(self._path.parent)
 
     def _swap(self) -> None:
+        # Between two renames, a kill would leave the old folder only under a hidden name.
+        if exchange(self._root, self._path):
+            self.callback(shutil.rmtree, self._root)
+            return
         old = files.staging_path(self._path)
         try:
             self._path.rename(old)
