@@ -129,7 +129,7 @@ class Vendors:
 
     def _publish_nvidia(self, part, inquiry):
         device = verify_device(part.attachments["chain.pem"], inquiry)
-        firmware = read_firmware(parse_report(part.report), device, inquiry)
+        firmware = read_firmware(parse_report(part.report), device)
         ids = {"driver-rim.xml": firmware.driver_rim_id, "vbios-rim.xml": firmware.vbios_rim_id}
         for name, body in part.attachments.items():
             if name in ids:

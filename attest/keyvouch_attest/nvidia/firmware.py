@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from keyvouch_attest.nvidia.device import SWITCH, Device
 from keyvouch_attest.nvidia.report import Field, Report
-from keyvouch_attest.pki.inquiry import Inquiry
+from keyvouch_attest.pki.cache import SHARED, Cache
 
 _BOARD = (Field.PROJECT, Field.PROJECT_SKU, Field.CHIP_SKU)
 _EVERY_FIELD = tuple(map(int, Field))
@@ -30,11 +30,14 @@ class Firmware:
         return self.feature_flag or (None if self.protected_pcie is None else "SPT")
 
 
-def read_firmware(report: Report, device: Device, inquiry: Inquiry) -> Firmware:
+_known: Cache[Firmware] = Cache(SHARED)
+
+
+def read_firmware(report: Report, device: Device) -> Firmware:
     if device.architecture == SWITCH:
         return _of_switch(report)
-    question = ("firmware", device.family, *map(report.fields.get, _EVERY_FIELD))
-    return inquiry.once(question, _of_gpu, report, device)
+    said = (device.family, *map(report.fields.get, _EVERY_FIELD))
+    return _known.get(said) or _known.put(said, said, _of_gpu(report, device))
 
 
 def _of_switch(report: Report) -> Firmware:

@@ -127,12 +127,13 @@ def _digests(count: int) -> struct.Struct:
 
 def _fields(opaque: bytes) -> dict[int, bytes]:
     fields: dict[int, bytes] = {}
-    offset, last = 0, len(opaque) - _ENTRY.size
+    read_entry, entry_bytes = _ENTRY.unpack_from, _ENTRY.size
+    offset, last = 0, len(opaque) - entry_bytes
     while offset <= last:
-        field, size = _ENTRY.unpack_from(opaque, offset)
+        field, size = read_entry(opaque, offset)
         if field in fields:
             raise _malformed("repeats an opaque field", field)
-        start = offset + _ENTRY.size
+        start = offset + entry_bytes
         offset = start + size
         fields[field] = opaque[start:offset]
     if offset != len(opaque):

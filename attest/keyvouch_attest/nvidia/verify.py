@@ -50,7 +50,7 @@ def verify_in_steps(part: Part, inquiry: Inquiry) -> Iterator[VerifiedNvidia | N
         yield None
         _check_report(report, device)
         yield None
-        firmware = read_firmware(report, device, inquiry)
+        firmware = read_firmware(report, device)
         # 3. Nothing is revoked; and the measurements, against the RIMs.
         chain, rims = _weigh_collateral(part.attachments, report, device, firmware, inquiry)
     except NotGenuine as error:

@@ -1,15 +1,11 @@
 """What the parts of one machine share while they are verified."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, TypeVar, TypeVarTuple
 
 from keyvouch_attest.evidence import Trust
 from keyvouch_attest.wants import Needs, Want
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 CLOCK_SKEW = timedelta(seconds=30)  # a vendor's clock may run ahead of ours
 _ADVICE = "; to get it: keyvouch admin collateral fetch DIR --complete NEW_DIR"
@@ -28,20 +24,10 @@ class Inquiry:
         self.dates: list[datetime] = []  # at which a verdict could change; see `Memory`
         self.confirmed: set[object] = set()  # earlier verdicts that are found to hold still
         self._trust = trust
-        self._answers: dict[Hashable, Any] = {}
 
     def apart(self) -> "Inquiry":
         """The same inquiry with nothing noted yet, to learn what one piece of work depends on."""
         return Inquiry(replace(self._trust, stored=self.stored, needs=self.needs and Needs()))
-
-    def once(
-        self, question: Hashable, work: Callable[[*Arguments], T], *arguments: *Arguments
-    ) -> T:
-        """The answer that another part has had, if any. `question` must cover all of its inputs."""
-        answer: T | None = self._answers.get(question)
-        if answer is None:
-            answer = self._answers[question] = work(*arguments)
-        return answer
 
     def stored(self, slot: str) -> Sequence[bytes]:
         bodies = self.read.get(slot)
