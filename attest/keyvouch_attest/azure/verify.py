@@ -128,7 +128,7 @@ def padded_nonce(nonce: bytes) -> bytes:
 
 def _certified(part: Part, ak: bytes, inquiry: Inquiry) -> tuple[set[str], Reason | None]:
     """Azure has issuers that are not pinned here, so only a policy makes a failure count."""
-    files = [part.attachments[n] for n in layout.AK_CERTIFICATE_FILES if n in part.attachments]
+    files = [*filter(None, map(part.attachments.get, layout.AK_CERTIFICATE_FILES))]
     if not files:
         return set(), _NO_CERTIFICATE
     try:

@@ -95,7 +95,7 @@ class Role:
             raise refusal(f"{self.prefix}expired", message)
 
     def root(self, der: bytes, inquiry: Inquiry) -> Certificate:
-        key = digest("root-certificate", der)
+        key = sha256(der)
         if root := _shared.get(key):
             self.check_root(root.root, inquiry)
             return root
@@ -122,7 +122,7 @@ class Role:
 
     def shared(self, der: bytes, issuer: Certificate) -> Certificate:
         """Check one link that many devices have in common."""
-        key = digest("issued-certificate", issuer.id, issuer.content, der)
+        key = (issuer.root, issuer.content, sha256(der))
         if known := _shared.get(key):
             return known
         certificate = self.issued(der, issuer)

@@ -23,7 +23,8 @@ _VARIANTS = 4  # of the collateral that machines bring on one topic
 class _Earlier(Generic[T]):
     question: object
     circumstances: tuple[frozenset[str], str]
-    read: tuple[tuple[str, tuple[bytes, ...]], ...]
+    slots: list[str]
+    stored: list[tuple[bytes, ...]]
     after: datetime
     before: datetime
     needs: tuple[tuple[Want, bool], ...]
@@ -32,9 +33,8 @@ class _Earlier(Generic[T]):
     def holds(self, inquiry: Inquiry) -> bool:
         if not self.after < inquiry.now < self.before:
             return False
-        for slot, bodies in self.read:
-            if inquiry.stored(slot) != bodies:
-                return False
+        if [*map(inquiry.stored, self.slots)] != self.stored:
+            return False
         if self.circumstances != (inquiry.simulator_roots, inquiry.advice):
             return False
         if self.needs:
@@ -72,7 +72,8 @@ class Memory(Generic[T]):
         latest = _Earlier(
             question,
             (inquiry.simulator_roots, inquiry.advice),
-            tuple(apart.read.items()),
+            [*apart.read],
+            [*apart.read.values()],
             max((date for date in apart.dates if date <= now), default=_EARLIEST),
             min((date for date in apart.dates if date >= now), default=_LATEST),
             needs,
