@@ -26,6 +26,10 @@ class CollateralCache:
     def items(self, slot: str) -> Sequence[Collateral]:
         return self._slots.get(slot, ())
 
+    def items_under(self, prefix: str) -> Sequence[Collateral]:
+        slots = self._slots.copy().items()
+        return [item for slot, items in slots if slot.startswith(prefix) for item in items]
+
     def bodies(self, slot: str) -> Sequence[bytes]:
         offer = self._offers.get(slot)  # first, since it leaves only once the slot has it
         bodies = [item.body for item in self.items(slot)]

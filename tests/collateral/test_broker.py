@@ -143,6 +143,9 @@ def test_only_the_operator_raises_intels_number(site, vendors, machine):
         site.wait_for_key(new, "tdx")
         assert site.wait_for_key(Bare(old), "tdx").keys
         vendors.down = True
+        with site.member() as operator, refused("tdx.evaluation_unseen") as typo:
+            operator.raise_intel_evaluation(211)
+        assert typo.value.reasons[0].expected == "<= 23"
         raised = site.collateral("intel-evaluation", "21", "--yes", "--json")
         assert json.loads(raised.stdout) == {"intel_evaluation": 21}
         with site.member() as operator, refused("tdx.evaluation_lowered"):

@@ -5,6 +5,8 @@ number in force, so what one job brings under another number changes nothing for
 While none is in force it reads the standard slot, which only fetching and importing fill.
 """
 
+QE_IDENTITIES = "tdx-qe-identity/"
+
 
 def root_crl(root: str) -> str:
     return f"tdx-root-crl/{root}"
@@ -23,7 +25,7 @@ def tcb_info(root: str, fmspc: str, evaluation: int | None) -> str:
 
 
 def qe_identity(root: str, evaluation: int | None) -> str:
-    return f"tdx-qe-identity/{root}/{_name(evaluation)}"
+    return f"{QE_IDENTITIES}{root}/{_name(evaluation)}"
 
 
 def _name(evaluation: int | None) -> str:

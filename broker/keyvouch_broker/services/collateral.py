@@ -1,12 +1,14 @@
 """The operator's view of collateral, and the way in for an air-gapped broker's."""
 
 import bisect
+import json
 import time
 
 from keyvouch_attest import bundles, messages
-from keyvouch_attest.errors import Reason
+from keyvouch_attest.errors import Denied, Reason
 from keyvouch_attest.evidence import NotGenuine
 from keyvouch_attest.sources import title
+from keyvouch_attest.tdx import slots
 from keyvouch_broker import clock
 from keyvouch_broker.core import Broker
 from keyvouch_broker.vendors import holdings
@@ -15,6 +17,8 @@ from keyvouch_proto.v1 import statements_pb2 as says
 from keyvouch_proto.v1.broker_pb2 import Reply
 
 _PAGE = 4096
+_KNOWN_EVALUATION = 20  # Intel has published this one
+_LONGEST_STEP = 2
 
 
 def read(broker: Broker, asked: says.ReadCollateral) -> Reply.Collateral:
@@ -31,6 +35,16 @@ def read(broker: Broker, asked: says.ReadCollateral) -> Reply.Collateral:
         page.statuses.extend(holdings.statuses(fetcher, tasks, clock.moment(clock.now_ms())))
     page.last = _place(tasks[-1]) if tasks else ""
     return page
+
+
+def check_evaluation(broker: Broker, number: int) -> None:
+    """The number never goes down, so a mistyped one would stall every TDX job for years."""
+    held = broker.ledger.collateral.items_under(slots.QE_IDENTITIES)
+    seen = (json.loads(item.body)["enclaveIdentity"]["tcbEvaluationDataNumber"] for item in held)
+    most = max([_KNOWN_EVALUATION, *seen]) + _LONGEST_STEP
+    if number > most:
+        message = "the broker has seen nothing from Intel near that number: import it first"
+        raise Denied([Reason("tdx.evaluation_unseen", message, str(number), f"<= {most}")])
 
 
 def take_in(broker: Broker, asked: says.ImportCollateral) -> Reply.Imported:

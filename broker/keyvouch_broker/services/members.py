@@ -72,7 +72,10 @@ class MemberCalls:
         match body := said.body:
             case says.AdmitOwner() | says.AdmitAuditor() | says.SetPolicy():
                 return self._command(said, challenge)
-            case says.RaiseIntelEvaluation() | says.RevokeKey() | says.FreezeOwner():
+            case says.RaiseIntelEvaluation():
+                collateral.check_evaluation(self._broker, body.number)
+                return self._command(said, challenge)
+            case says.RevokeKey() | says.FreezeOwner():
                 return self._command(said, challenge)
             case says.RotateIdentity() | says.RecoverIdentity():
                 return self._command(said, challenge)
