@@ -87,6 +87,8 @@ CPU = {
 
 
 def entry(tee="snp", **fields):
+    if "min_guest_svn" in fields:
+        fields["author_keys"] = hexes(48, "a")
     return present({"tee": tee} | ENTRIES[tee] | fields)
 
 
@@ -159,7 +161,7 @@ def test_entries_are_alternatives():
     first = entry(machines={"a": "a" * 128})
     second = entry(measurements="b" * 96, machines={"b": "b" * 128})
     assert effects(policy(first), policy(first, entry("tdx"))) == {("loosened", "cpu[2]")}
-    assert not effects(policy(first), policy(first, first | {"min_guest_svn": 3}))
+    assert not effects(policy(first), policy(first, first | {"mitigations": 3}))
     # Each value is old, but no entry used to pair them.
     crossed = first | {"measurements": second["measurements"]}
     ((effect, _),) = effects(policy(first, second), policy(first, second, crossed))

@@ -75,6 +75,7 @@ def test_leaving_a_field_out_never_loosens(field):
         ("snp = 27", "snp = true", "valid integer"),
         ("measurements", "measurement", "did you mean 'measurements'"),
         ("[gpus]", "[gpu]", "did you mean 'gpus'"),
+        ("host_data", "min_guest_svn = 2\nhost_data", "needs id_keys or author_keys"),
         ('"90m"', "90", "duration with its unit"),
         ('"4-8"', '"8-4"', "a range such as"),
         ('"550.90.07"', "550.90", "valid string"),

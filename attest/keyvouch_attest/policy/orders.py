@@ -177,7 +177,6 @@ ORDERS: dict[type, dict[str, Order]] = {
         "min_vbios": _floor("VBIOS versions", vbios_order),
         "min_switch_bios": _floor("switch BIOS versions", vbios_order),
         "modes": _allowed("multi-GPU mode"),
-        "min_switch_bios": _floor("switch BIOS versions", vbios_order),
         "devices": _named("GPU"),
     },
     SnpReportRules: {

@@ -1,9 +1,9 @@
 """A policy's `[[cpu]]` entry for AMD SEV-SNP."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StrictBool
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from keyvouch_attest.documents import Document
 from keyvouch_attest.errors import Reason
@@ -62,6 +62,14 @@ class SnpReportRules(Document):
     author_keys: OneOrMore[Hex48] | None = None
     cloud_providers: Several[str] = frozenset()
     allow_masked_chip_id: StrictBool = False
+
+    @model_validator(mode="after")
+    def _require_a_signer(self) -> Self:
+        if self.min_guest_svn and not (self.id_keys or self.author_keys):
+            raise ValueError(
+                "min_guest_svn needs id_keys or author_keys, or the host can choose it"
+            )
+        return self
 
     def report_failures(self, cpu: "VerifiedSnp") -> Iterator[Reason]:
         yield from self._guest(cpu)
