@@ -22,6 +22,7 @@ def sandbox(folder, *arguments):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)
 
 
+@pytest.mark.slow
 def test_one_sandbox_moves_between_platforms(tmp_path):
     steps = {
         "--tee TDX --ppcie": "tdx 8 12",

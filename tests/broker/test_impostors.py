@@ -159,6 +159,7 @@ def test_a_key_of_the_brokers_own_choosing_fails_the_owners_commitment(box, key)
         member.fetch_keys([key])
 
 
+@pytest.mark.slow
 def test_a_job_waits_for_a_broker_and_tries_each_address(own, box, tmp_path):
     with own:
         profile = Profile.load(own.profile)

@@ -66,6 +66,7 @@ def test_a_fresh_production_broker_releases_nothing(tmp_path, box, policy):
     assert broker.database.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_killed_broker_loses_no_entry_that_it_gave_a_receipt_for(own, box, tmp_path):
     receipts, enough = [], threading.Event()
 
@@ -111,6 +112,7 @@ def test_nothing_leaves_or_changes_while_the_log_cannot_be_written(own, box, tmp
         assert own.verify_log(tmp_path / "log").releases == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
@@ -128,6 +130,7 @@ def test_a_changed_database_is_noticed_at_start_up(script, cause, own):
     assert_will_not_start(own, cause, status=2 if "newer" in cause else 1)
 
 
+@pytest.mark.slow
 def test_an_older_database_is_noticed_by_the_broker_and_then_by_owners(own, fleet_policy, tmp_path):
     backup = shutil.copytree(own.directory, tmp_path / "backup")
     with own, own.member() as owner:
@@ -159,6 +162,7 @@ def test_a_running_broker_believes_neither_a_moved_key_nor_a_moved_head(own, box
             own.attest(["dev/model"], box.machine)
 
 
+@pytest.mark.slow
 def test_a_revocation_outlives_older_collateral_a_restart_and_its_table(own, box):
     machine = box.machine.sibling()
     with own:
@@ -172,6 +176,7 @@ def test_a_revocation_outlives_older_collateral_a_restart_and_its_table(own, box
         assert own.attest(["dev/model"], box.machine).keys
 
 
+@pytest.mark.slow
 def test_strangers_and_repeated_denials_are_counted_and_not_stored(own, box):
     machine = box.machine.changed(gpus=0)
     with own, connect(own) as connection:

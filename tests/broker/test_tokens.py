@@ -164,6 +164,7 @@ def test_evidence_for_a_token_releases_no_key(box, connection, key):
         release(tokens.bound_bytes(intent))
 
 
+@pytest.mark.slow
 def test_rotation_breaks_no_reader_and_revocation_ends_old_tokens(own, box, tmp_path):
     with (own.directory / "broker.toml").open("a") as config:
         config.write('\n[tokens]\nlisten = "127.0.0.1:0"\n')

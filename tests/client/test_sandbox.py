@@ -19,6 +19,7 @@ def run(*arguments, **options):
     return subprocess.run([*KEYVOUCH, *arguments], capture_output=True, text=True, **options)
 
 
+@pytest.mark.slow
 def test_the_demo_tells_the_whole_story_and_leaves_nothing(tmp_path):
     result = run("demo", cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)})
     assert result.returncode == 0, result.stdout + result.stderr
@@ -27,6 +28,7 @@ def test_the_demo_tells_the_whole_story_and_leaves_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_sandbox_keeps_its_keys_and_runs_only_while_it_is_wanted(tmp_path):
     folder = tmp_path / "a box"
     running = folder / "running.lock"
