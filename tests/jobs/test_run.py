@@ -320,11 +320,16 @@ def test_a_descendant_loses_its_keys_when_the_run_dies(box, key, run):
     """
     with started(box, *run(key, "--", *python(code))) as process:
         (guardian,) = pids(process)
+        # The kernel wakes a stopped group once no member has a parent outside it.
+        companion = subprocess.Popen(["sleep", "600"], process_group=guardian)
         os.kill(guardian, signal.SIGSTOP)  # or it would kill the job before that could tell
         try:
+            eventually(lambda: ") T " in Path(f"/proc/{guardian}/stat").read_text())
             process.kill()
             assert process.stdout.readline() == "lease.run\n"
         finally:
+            companion.kill()
+            companion.wait()
             os.kill(guardian, signal.SIGCONT)
         eventually(lambda: not is_running(guardian))
 
