@@ -18,7 +18,7 @@ class Judged:
     decision: Decision
     machine: VerifiedMachine
     payer: str  # whose allowance an entry counts against
-    recheck_revocations: Callable[[], None]
+    recheck: Callable[[], None]
 
 
 def judge(broker: Broker, decide: Callable[..., Decision], sender: str) -> Judged:
@@ -37,7 +37,7 @@ def judge(broker: Broker, decide: Callable[..., Decision], sender: str) -> Judge
     if decision.machine is None:
         raise Denied(for_job(denials))
 
-    def recheck_revocations() -> None:
+    def recheck() -> None:
         if cache.revoked_since(revocations_seen, decision.collateral):
             raise changed("a revocation")
         if state.intel_evaluation != evaluation:
@@ -47,7 +47,7 @@ def judge(broker: Broker, decide: Callable[..., Decision], sender: str) -> Judge
 
     # A cloud provider's key and a masked chip name no machine, and must not all share one.
     payer = decision.machine.cpu.identity or sender
-    return Judged(time_ms, decision, decision.machine, payer, recheck_revocations)
+    return Judged(time_ms, decision, decision.machine, payer, recheck)
 
 
 def changed(what: str) -> RetryLater:

@@ -68,7 +68,7 @@ class Release:
             raise Denied(for_job(denials))
 
         def recheck() -> None:
-            judged.recheck_revocations()
+            judged.recheck()
             if [state.keys[name] for name in intent.keys if name in state.keys] != [*decision.keys]:
                 raise changed("a change to a key or its policy")
 

@@ -48,7 +48,7 @@ class Tokens:
         jwt = signer.sign(claims, version)
 
         def recheck() -> None:
-            judged.recheck_revocations()
+            judged.recheck()
             if ledger.state.token_key_version != version:
                 raise changed("a new signing key")
 
